@@ -15,7 +15,7 @@ from unittest.mock import MagicMock, patch
 import numpy as np
 import torch
 
-from eplb._layout import replica_counts
+from eplb.core._layout import replica_counts
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from engine_wheels import CACHE, VERSIONS, wheel

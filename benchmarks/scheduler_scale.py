@@ -16,11 +16,11 @@ from dataclasses import replace
 import numpy as np
 import psutil
 
-from eplb._client import ScheduleManager
-from eplb._codec import encode, preencode
-from eplb._layout import contiguous_layout, slots_per_rank
-from eplb._protocol import Report
+from eplb.core._layout import contiguous_layout, slots_per_rank
 from eplb.scheduler import start_scheduler
+from eplb.wire._client import ScheduleManager
+from eplb.wire._codec import encode, preencode
+from eplb.wire._protocol import Report
 
 
 def measure(ranks: int, layers: int, experts: int, rounds: int) -> dict[str, float]:

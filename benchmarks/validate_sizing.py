@@ -14,10 +14,10 @@ from pathlib import Path
 import numpy as np
 import yaml
 
-from eplb._model import ModelShape
+from eplb.core._model import ModelShape
 from eplb.sizing import _imbalance
 from eplb.sizing._device import read_device
-from eplb.sizing._estimate import Experts, estimate, tokens_per_request
+from eplb.sizing._estimate import ExpertWork, estimate, tokens_per_request
 from eplb.sizing._parallel import Deployment, Parallel
 from eplb.sizing._ratio import devices_needed
 from eplb.sizing._settings import Settings, choose_precision
@@ -69,7 +69,7 @@ def price(row, constants=None, overlap="auto"):
     parallel = Parallel(row["devices"], row.get("tp", 1), row.get("ep", row["devices"]))
     drifts = constants.get(("both", "prefill_drift"), _imbalance.PREFILL_DRIFT), _imbalance.DECODE_DRIFT
     excess = [0 if row.get("balance") == 1 else _imbalance.drift_excess(model, parallel.ep, d) for d in drifts]
-    experts = Experts(row.get("spare_slots", 0), *excess)
+    experts = ExpertWork(row.get("spare_slots", 0), *excess)
     return estimate(Deployment(model, device, settings, parallel), row["phase"], np.array(row["batch"]), experts)
 
 

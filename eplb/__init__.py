@@ -1,20 +1,33 @@
 """An expert-parallel load balancer for Mixture-of-Experts inference."""
 
+import sys
 from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from eplb._errors import EplbError
-from eplb._layout import balance
+from eplb.core import EplbError, balance
 
 if TYPE_CHECKING:
     from eplb.planner import Plan, Planner, rebalance_experts, split
 
 __all__ = ["EplbError", "Plan", "Planner", "balance", "rebalance_experts", "split"]
 
-# In a checkout, scheduler/ and worker/ lie beside this package, and Python started there finds it before an install.
-if not (Path(__file__).parent / "worker").is_dir():
-    __path__.append(str(Path(__file__).parents[1]))
+_HERE = Path(__file__).parent
+
+
+class _Checkout:
+    """In a checkout, scheduler/ and worker/ lie beside this package. It finds those two there, and nothing else."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        ours = name in ("eplb.scheduler", "eplb.worker")
+        return PathFinder.find_spec(name, [str(_HERE.parent)]) if ours else None
+
+
+# First, since Python started in a checkout must not mix it with an installed copy.
+if not (_HERE / "worker").is_dir():
+    sys.meta_path.insert(0, _Checkout())
 
 
 def __getattr__(name: str) -> Any:

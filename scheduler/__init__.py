@@ -1,7 +1,9 @@
 """The daemon that turns the ranks' reports into plans. Never imports torch."""
 
-from eplb._client import get_manager_client
-from eplb.scheduler._daemon import run_scheduler
+from eplb.scheduler._daemon import Daemon as Daemon, prepare_process as prepare_process, run_scheduler, serve as serve
 from eplb.scheduler._embedded import EmbeddedScheduler, start_scheduler
+from eplb.scheduler._options import Options as Options, option_names as option_names
+from eplb.wire import get_manager_client
 
+# Public. The other names above are for eplb's own packages.
 __all__ = ["EmbeddedScheduler", "get_manager_client", "run_scheduler", "start_scheduler"]

@@ -8,10 +8,10 @@ import socket
 import threading
 from contextlib import suppress
 
-from eplb._errors import EplbError
-from eplb._transport import Connection
+from eplb.core import EplbError
 from eplb.scheduler._daemon import Daemon, prepare_process
 from eplb.scheduler._options import Options
+from eplb.wire import Connection
 
 
 def main(descriptor: int, parent: int) -> None:

@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from eplb._transport import DEFAULT_PORT, Address, format_address, resolve_key
 from eplb.scheduler._jobs import Jobs
 from eplb.scheduler._listener import Listener
 from eplb.scheduler._metrics import Monitor
 from eplb.scheduler._options import Options, option_names
 from eplb.scheduler._server import MAX_CONNECTIONS, Server
+from eplb.wire import DEFAULT_PORT, Address, format_address, resolve_key
 
 log = logging.getLogger("eplb.scheduler")
 
@@ -70,7 +70,7 @@ def prepare_process() -> None:
         with suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
     # Imported here, so that an engine that only starts a child scheduler loads no numba.
-    from eplb.planner._planner import warm_up
+    from eplb.planner import warm_up
 
     warm_up()
 

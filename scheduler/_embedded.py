@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from eplb._client import ScheduleManager
-from eplb._errors import InvalidArgumentError, ProtocolError, SchedulerError
-from eplb._transport import Connection, resolve_key
+from eplb.core import InvalidArgumentError, ProtocolError, SchedulerError
+from eplb.wire import Connection, ScheduleManager, resolve_key
 
 _START_SECONDS = 300.0  # the first start on a machine compiles the planner
 _STOP_SECONDS = 30.0  # to save a recording

@@ -2,46 +2,27 @@
 
 import logging
 import math
-from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 import eplb
-from eplb._errors import EplbError, ProtocolError, SchedulerError
-from eplb._layout import arrivals, keep_slots, mean_over_peak, rank_load
-from eplb._protocol import Fault, Report, TaskPayload, TaskType, check_report, plan_id
+from eplb.core import EplbError, ProtocolError, SchedulerError, arrivals, keep_slots, mean_over_peak, rank_load
 from eplb.scheduler._options import Options
 from eplb.scheduler._roster import Roster, printable
-from eplb.scheduler._windows import Window, Windows, name_ranks
-from eplb.scheduler._worth import Proposal, Proposer, TrackRecord
+from eplb.scheduler._state import Decision, JobState, SentPlan
+from eplb.scheduler._windows import Window, name_ranks
+from eplb.scheduler._worth import Proposal, Proposer
+from eplb.wire import Fault, Report, TaskPayload, TaskType, check_report, plan_id
 
 log = logging.getLogger("eplb.scheduler")
 
-DECISIONS = ("planned", "resent", "moving", "no_gain", "no_payback", "on_trial", "paused", "observing", "idle", "error")
 _HISTORY = 8
 # Reports that left before a plan arrived do not show it. Until both have passed it is sent again, not replaced.
 _IN_FLIGHT_WINDOWS = 2
 _IN_FLIGHT_SECONDS = 0.5
 _MOST_PATIENCE_SECONDS = 60.0
-
-
-@dataclass(frozen=True)
-class Decision:
-    kind: str
-    reason: str
-    time: float
-
-
-@dataclass(frozen=True)
-class _Sent:
-    payload: TaskPayload
-    id: int
-    windows: int  # complete ones, when it was made
-    time: float
-    patience: float
 
 
 class Job:
@@ -56,27 +37,13 @@ class Job:
         make_planner: Callable[..., Any] | None = None,
     ) -> None:
         self.name, self.options = name, options or Options()
-        self.roster = Roster(name, self.options.silent_seconds)
-        self.windows = Windows()
+        self.state = JobState(name, self.options.observe_only, Roster(name, self.options.silent_seconds))
         self.outbox: list[TaskPayload] = []
-        self.paused = False
-        self.decision: Decision | None = None
-        self.decisions: Counter[str] = Counter()
-        self.window: Window | None = None  # the newest usable one
         self._warm_start = warm_start
         self._make_planner = make_planner or eplb.Planner
+        self._proposer: Proposer | None = None
         self._decided: Window | None = None
         self._troubled, self._logged = False, ""
-        self._forget()
-
-    def _forget(self) -> None:
-        self.track = TrackRecord()
-        self.balance_observed: float | None = None
-        self.proposal: Proposal | None = None  # the newest, sent or not
-        self._proposer: Proposer | None = None
-        self._sent: _Sent | None = None
-        self._goal: tuple[np.ndarray, str] | None = None  # a layout that an operator asked for, and its name
-        self._history: deque[np.ndarray] = deque(maxlen=_HISTORY)
 
     def receive(self, rank: int, message: object, now: float) -> None:
         try:
@@ -87,20 +54,20 @@ class Job:
             if not isinstance(message.rank, int | np.integer) or message.rank != rank:
                 raise ProtocolError(f"it claims to be from rank {message.rank!r:.20}")
             if isinstance(message, Fault):
-                self.roster.fail(rank, message.reason)
+                self.state.roster.fail(rank, message.reason)
                 return
             check_report(message)
             self.options.check_shape(message)
         except ProtocolError as error:
-            self.roster.refuse(rank, str(error))
+            self.state.roster.refuse(rank, str(error))
             return
-        self.roster.accept(message, now)
-        self.windows.add(message, now)
+        self.state.roster.accept(message, now)
+        self.state.windows.add(message, now)
 
     def review(self, now: float) -> None:
         """Log what keeps the job from balancing. Ranks that have all left, or not yet reported, are no trouble."""
-        serving = any(rank.connected and rank.report for rank in self.roster.ranks.values())
-        trouble = self.roster.trouble(now) if serving else ""
+        serving = any(rank.connected and rank.report for rank in self.state.roster.ranks.values())
+        trouble = self.state.roster.trouble(now) if serving else ""
         # Only at the second look, since ranks that start or stop together do so moments apart.
         lasting = trouble if self._troubled else ""
         if lasting and lasting != self._logged:
@@ -109,7 +76,7 @@ class Job:
 
     def decide(self, now: float) -> None:
         """Act on the newest complete window, once. Older ones that came meanwhile are skipped."""
-        window = self.windows.last
+        window = self.state.windows.last
         if window is None or window is self._decided:
             return
         self._decided = window
@@ -117,7 +84,7 @@ class Job:
             self._note(*self._choose(window, now), now)
         except Exception as error:
             expected = isinstance(error, EplbError)
-            if not expected and not (self.decision and self.decision.kind == "error"):
+            if not expected and not (self.state.decision and self.state.decision.kind == "error"):
                 log.exception("job %s: planning failed", self.name)
             self._proposer, cause = None, str(error) if expected else repr(error)
             self._note("error", f"planning failed, which costs this window: {printable(cause)}", now)
@@ -125,20 +92,21 @@ class Job:
     def _choose(self, window: Window, now: float) -> tuple[str, str]:
         if window.problem:
             return "error", window.problem
-        known, self.window = self.window, window
+        known, self.state.window = self.state.window, window
         if not known or (known.instance, known.layout.shape) != (window.instance, window.layout.shape):
-            self._forget()
+            self.state.forget_engine()
+            self._proposer = None
             if problem := self._aim_at_warm_start(window):
                 return "error", problem
         busy = window.total.any()
         if busy:
-            self.balance_observed = mean_over_peak(rank_load(window.steps, window.layout))
-            self.track.observe(window)
-        if any(rank.fault for rank in self.roster.ranks.values() if rank.connected):
-            return "error", self.roster.trouble(now)
+            self.state.balance_observed = mean_over_peak(rank_load(window.steps, window.layout))
+            self.state.track.observe(window)
+        if any(rank.fault for rank in self.state.roster.ranks.values() if rank.connected):
+            return "error", self.state.roster.trouble(now)
         if verdict := self._pursue_goal(window, now) or self._follow_up(window, now):
             return verdict
-        if self.paused:
+        if self.state.paused:
             return "paused", "paused by an operator; `eplb resume` continues"
         if not busy:
             return "idle", "no tokens in this window"
@@ -154,28 +122,28 @@ class Job:
                 f"skipped the warm start: its layout is {layout.shape} with {layout.max() + 1} experts, but the ranks "
                 f"have {window.layout.shape} with {window.experts}"
             )
-        self._goal = (layout, "the warm start")
+        self.state.goal = (layout, "the warm start")
         return ""
 
     def _pursue_goal(self, window: Window, now: float) -> tuple[str, str] | None:
-        if self._goal is None:
+        if self.state.goal is None:
             return None
-        layout, name = self._goal
+        layout, name = self.state.goal
         if not (moves := int(arrivals(window.layout, layout).sum())):
             # A plan in flight may still take the ranks away from it, so a paused job keeps its goal.
-            self._goal = self._goal if self.paused else None
+            self.state.goal = self.state.goal if self.state.paused else None
             return None
-        if not (self._sent and window.pending_plans == {self._sent.id}):
+        if not (self.state.sent and window.pending_plans == {self.state.sent.id}):
             self._send(window, keep_slots(window.layout, layout), now)
         return "moving", f"{moves} moves left to reach {name}"
 
     def _follow_up(self, window: Window, now: float) -> tuple[str, str] | None:
-        pending, sent = window.pending_plans, self._sent
+        pending, sent = window.pending_plans, self.state.sent
         if len(pending) == 1 and pending != {0}:
             return "moving", "all ranks are carrying out a plan"
         if sent is None or sent.payload.data["base_version"] != window.version:
             return None
-        if self.windows.completed - sent.windows > _IN_FLIGHT_WINDOWS and now - sent.time > sent.patience:
+        if self.state.windows.completed - sent.windows > _IN_FLIGHT_WINDOWS and now - sent.time > sent.patience:
             return None
         self.outbox.append(sent.payload)
         lacking = [rank for rank, report in window.reports.items() if report.pending_plan != sent.id]
@@ -183,20 +151,20 @@ class Job:
 
     def _weigh(self, window: Window, now: float) -> tuple[str, str]:
         proposal, limit = self._propose(window), self.options.payback_steps
-        self.proposal = proposal
+        self.state.proposal = proposal
         if not proposal.moves:
             if proposal.dear:
                 return "no_payback", f"{proposal}: at the measured copy time, none pays within {limit} steps"
             return "no_gain", str(proposal)
-        self.track.watch(proposal, sent=False)
+        self.state.track.watch(proposal, sent=False)
         if self.options.observe_only:
             return "observing", f"observing only: {proposal}"
         steps = None if proposal.required else proposal.payback_steps
         if steps is not None and steps > limit:
             return "no_payback", f"{proposal}, but would not repay the copying within {limit} steps"
-        if not proposal.required and (trials := self.track.trials_needed(proposal.gain)):
+        if not proposal.required and (trials := self.state.track.trials_needed(proposal.gain)):
             return "on_trial", (
-                f"{proposal}, but the last {self.track.misses} plans gained far less than predicted; "
+                f"{proposal}, but the last {self.state.track.misses} plans gained far less than predicted; "
                 f"waiting until plans hold on paper for {trials} more windows"
             )
         self._adopt(window, proposal, now)
@@ -207,9 +175,9 @@ class Job:
         return self._proposer.propose(window, forced=forced)
 
     def _adopt(self, window: Window, proposal: Proposal, now: float) -> None:
-        self.track.watch(proposal, sent=True)
-        if not (self._history and np.array_equal(self._history[-1], window.layout)):
-            self._history.append(window.layout)
+        self.state.track.watch(proposal, sent=True)
+        if not (self.state.history and np.array_equal(self.state.history[-1], window.layout)):
+            self.state.history = (*self.state.history, window.layout)[-_HISTORY:]
         self._send(window, proposal.after, now)
 
     def _send(self, window: Window, layout: np.ndarray, now: float) -> None:
@@ -218,37 +186,39 @@ class Job:
             data["max_bytes_per_step"] = self.options.max_bytes_per_step
         payload = TaskPayload(TaskType.UPDATE_LAYOUT, data=data)
         patience = _IN_FLIGHT_SECONDS
-        if self._sent and self._sent.payload.data["base_version"] == window.version:
+        if self.state.sent and self.state.sent.payload.data["base_version"] == window.version:
             # The last one never took. While one rank fails, each new plan makes all the others copy in vain.
-            patience = min(2 * self._sent.patience, _MOST_PATIENCE_SECONDS)
-        self._sent = _Sent(payload, plan_id(window.version, layout), self.windows.completed, now, patience)
+            patience = min(2 * self.state.sent.patience, _MOST_PATIENCE_SECONDS)
+        self.state.sent = SentPlan(
+            payload, plan_id(window.version, layout), self.state.windows.completed, now, patience
+        )
         self.outbox.append(payload)
 
     def _note(self, kind: str, reason: str, now: float) -> None:
-        last, self.decision = self.decision, Decision(kind, reason, now)
-        self.decisions[kind] += 1
+        last, self.state.decision = self.state.decision, Decision(kind, reason, now)
+        self.state.decisions[kind] += 1
         changed = last is None or last.kind != kind or (kind in ("planned", "error") and last.reason != reason)
         level = logging.DEBUG if not changed else logging.ERROR if kind == "error" else logging.INFO
         log.log(level, "job %s: %s", self.name, reason)
 
     def pause(self, now: float) -> dict[str, Any]:
-        self.paused = True
+        self.state.paused = True
         return self._answer("paused", "paused by an operator; a plan that was already sent still completes", now)
 
     def resume(self, now: float) -> dict[str, Any]:
-        self.paused, self._goal = False, None
+        self.state.paused, self.state.goal = False, None
         return self._answer("idle", "resumed; the next window decides", now)
 
     def rebalance(self, now: float, dry_run: bool = False) -> dict[str, Any]:
         """Plan on the last window whatever the gain, the payback, the back-off or a pause say."""
-        window = self.usable_window(to_move=not dry_run)
+        window = self.state.usable_window(to_move=not dry_run)
         if not window.total.any():
             raise SchedulerError(f"the last window of job {self.name} had no tokens. Send it traffic and try again.")
         proposal = self._propose(window, forced=True)
         sent = bool(proposal.moves) and not dry_run
         if sent:
             # A goal, because the ranks may have moved on since this window and would then skip a plain plan.
-            self._goal, self.proposal = (proposal.after, "the layout that an operator asked for"), proposal
+            self.state.goal, self.state.proposal = (proposal.after, "the layout that an operator asked for"), proposal
             self._adopt(window, proposal, now)
             self._note("planned", f"an operator asked to rebalance: {proposal}", now)
         return {
@@ -263,21 +233,15 @@ class Job:
         }
 
     def rollback(self, now: float) -> dict[str, Any]:
-        window = self.usable_window(to_move=True)
-        if not self._history:
+        window = self.state.usable_window(to_move=True)
+        if not self.state.history:
             raise SchedulerError(f"job {self.name} has no earlier layout: this scheduler has no plan left to undo.")
-        self.paused, self._goal = True, (self._history.pop(), "the layout before the last plan")
-        self._sent = self.proposal = None
+        self.state.paused, self.state.goal = True, (self.state.history[-1], "the layout before the last plan")
+        self.state.history = self.state.history[:-1]
+        self.state.sent = self.state.proposal = None
         self._pursue_goal(window, now)
         return self._answer("moving", "rolling back the last plan, and paused until `eplb resume`", now)
 
-    def usable_window(self, to_move: bool = False) -> Window:
-        if to_move and self.options.observe_only:
-            raise SchedulerError("this scheduler only observes. Restart it without --observe-only to move experts.")
-        if self.window is None:
-            raise SchedulerError(f"the ranks of job {self.name} have not all reported a window yet. See `eplb status`.")
-        return self.window
-
     def _answer(self, kind: str, reason: str, now: float) -> dict[str, Any]:
         self._note(kind, reason, now)
-        return {"job": self.name, "paused": self.paused, "reason": reason}
+        return {"job": self.name, "paused": self.state.paused, "reason": reason}

@@ -8,10 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from eplb._atomic import check_writable
-from eplb._errors import FormatError, InvalidArgumentError, SchedulerError
-from eplb._layout import check_layout
-from eplb.formats._native import read_layout
+from eplb.core import FormatError, InvalidArgumentError, SchedulerError, check_layout, check_writable
+from eplb.formats import read_layout
 from eplb.scheduler._job import Job
 from eplb.scheduler._options import Options
 from eplb.scheduler._recorder import Recorder
@@ -57,7 +55,7 @@ class Jobs:
     def status(self, only: str | None = None) -> dict[str, Any]:
         now = time.monotonic()
         runners = {name: runner for name, runner in list(self.runners.items()) if only in (None, name)}
-        jobs = {name: job_status(runner.job, now) for name, runner in runners.items()}
+        jobs = {name: job_status(runner.snapshot, now) for name, runner in runners.items()}
         totals = ("ranks_connected", "plans_committed", "experts_moved", "bytes_moved")
         return {
             **{key: sum(job[key] for job in jobs.values()) for key in totals},
@@ -104,7 +102,7 @@ class Control:
         return self._runner(job).ask(Job.rollback)
 
     def export(self, job: str | None = None) -> dict[str, Any]:
-        state = self._runner(job).job
+        state = self._runner(job).snapshot
         window = state.usable_window()
         return {"job": state.name, "layout": window.layout, "experts": window.experts, "layout_version": window.version}
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Collection, Generator
 from functools import partial
 from typing import TypeVar
 
-from eplb._errors import InvalidArgumentError, SchedulerError
-from eplb._transport import (
+from eplb.core import InvalidArgumentError, SchedulerError
+from eplb.wire import (
     FAILURE,
     HANDSHAKE_SECONDS,
     HEADER,

@@ -8,9 +8,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from eplb._protocol import Fault, Report, TaskPayload
 from eplb.scheduler._job import Job
+from eplb.scheduler._state import JobState
 from eplb.scheduler._windows import Window
+from eplb.wire import Fault, Report, TaskPayload
 
 log = logging.getLogger("eplb.scheduler")
 
@@ -68,20 +69,21 @@ def event_key(event: Event) -> Hashable:
     return (event.rank, type(event).__name__) if isinstance(event, Presence | Heartbeat) else event
 
 
-def serve(
+def run_job(
     job: Job,
     inbox: queue.Queue[Event],
     broadcast: Callable[[TaskPayload], None],
+    publish: Callable[[JobState], None],
     on_window: Callable[[Window], None] = lambda window: None,
     clock: Callable[[], float] = time.monotonic,
 ) -> None:
-    """Run `job` until None arrives."""
+    """Run `job` until None arrives. `publish` gets a snapshot after each change, for other threads to read."""
     period = job.options.silent_seconds / 4
     review_at = clock() + period
     recorded = None
     while True:
         # Silence sends no event, so a job that has ranks also wakes to look for it.
-        attended = any(rank.connected for rank in job.roster.ranks.values())
+        attended = any(rank.connected for rank in job.state.roster.ranks.values())
         try:
             events = [inbox.get(timeout=max(review_at - clock(), 0) if attended else None)]
         except queue.Empty:
@@ -92,31 +94,36 @@ def serve(
         for event in events:
             if event is None:
                 return
-            _guarded(job, _apply, job, event, now)
+            _guarded(job, _apply, job, event, now, publish)
+        publish(job.state.snapshot())
         job.decide(now)
+        publish(job.state.snapshot())
         while job.outbox:
             _guarded(job, broadcast, job.outbox.pop(0))
-        if job.window is not recorded:
-            _guarded(job, on_window, recorded := job.window)
+        if job.state.window is not recorded:
+            _guarded(job, on_window, recorded := job.state.window)
         # As of before the planner ran: heartbeats that came meanwhile are still in the inbox.
         if now >= review_at:
             job.review(now)
             review_at = now + period
 
 
-def _apply(job: Job, event: Event, now: float) -> None:
+def _apply(job: Job, event: Event, now: float, publish: Callable[[JobState], None]) -> None:
     match event:
         case Upload(rank, message):
             job.receive(rank, message, now)
         case Heartbeat(rank):
-            job.roster[rank].heard = now
+            job.state.roster.hear(rank, now)
         case Presence(rank, True, ranks):
-            job.roster.join(rank, ranks, now)
+            job.state.roster.join(rank, ranks, now)
         case Presence(rank, False):
-            job.roster.leave(rank)
+            job.state.roster.leave(rank)
         case Command(action, answer) if answer.set_running_or_notify_cancel():
             try:
-                answer.set_result(action(job, now))
+                result = action(job, now)
+                # Before the answer, so that the status which follows a command shows it.
+                publish(job.state.snapshot())
+                answer.set_result(result)
             except Exception as error:
                 answer.set_exception(error)
 

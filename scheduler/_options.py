@@ -11,10 +11,9 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 import eplb
-from eplb._errors import InvalidArgumentError, ProtocolError
-from eplb._layout import slots_per_rank
-from eplb._protocol import MAX_EXPERTS, MAX_LAYERS, MAX_RANKS, Report, check_job_name
-from eplb.formats._bandwidth import parse_bandwidth, parse_bytes
+from eplb.core import InvalidArgumentError, ProtocolError, slots_per_rank
+from eplb.formats import parse_bandwidth, parse_bytes
+from eplb.wire import MAX_EXPERTS, MAX_LAYERS, MAX_RANKS, Report, check_job_name
 
 _RANGES = {
     "payback_steps": (1, math.inf),

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 import eplb
-from eplb._errors import EplbError
-from eplb.formats._native import write_recording
+from eplb.core import EplbError
+from eplb.formats import write_recording
 from eplb.scheduler._windows import Window
 
 log = logging.getLogger("eplb.scheduler")

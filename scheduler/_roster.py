@@ -1,11 +1,12 @@
 """What is known of each rank of a job, and what is wrong with it."""
 
 import logging
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import Any
 
-from eplb._protocol import MAX_TEXT, Report
-from eplb._transport import POLL_SECONDS
 from eplb.scheduler._windows import name_ranks, without_arrays
+from eplb.wire import MAX_TEXT, POLL_SECONDS, Report
 
 log = logging.getLogger("eplb.scheduler")
 
@@ -18,7 +19,7 @@ def printable(text: object) -> str:
     return "".join(char if char.isprintable() else " " for char in str(text)[:MAX_TEXT])
 
 
-@dataclass
+@dataclass(frozen=True)
 class Rank:
     connected: bool = False
     heard: float = 0.0
@@ -42,49 +43,56 @@ class Roster:
         self._windows = 0
 
     def __getitem__(self, rank: int) -> Rank:
-        return self.ranks.setdefault(rank, Rank())
+        return self.ranks.get(rank) or Rank()
+
+    def _update(self, rank: int, **changes: Any) -> None:
+        self.ranks[rank] = replace(self[rank], **changes)
+
+    def snapshot(self) -> "Roster":
+        twin = copy(self)
+        twin.ranks = self.ranks.copy()
+        return twin
+
+    def hear(self, rank: int, now: float) -> None:
+        self._update(rank, heard=now)
 
     def join(self, rank: int, size: int | None, now: float) -> None:
-        state = self[rank]
-        state.connected, state.heard, state.fault, state.refusal = True, now, "", ""
-        state.joined, state.windows = now, self._windows
+        self._update(rank, connected=True, heard=now, fault="", refusal="", joined=now, windows=self._windows)
         self.size = size or max(self.size, rank + 1)
         log.debug("job %s: rank %d connected", self._job, rank)
 
     def leave(self, rank: int) -> None:
-        self[rank].connected = False
+        self._update(rank, connected=False)
         log.info("job %s: rank %d disconnected", self._job, rank)
 
     def accept(self, report: Report, now: float) -> None:
-        state = self[report.rank]
-        previous = state.report
+        previous, kept = self[report.rank].report, without_arrays(report)
         if previous and previous.instance != report.instance:
             log.info("job %s: rank %d was restarted", self._job, report.rank)
-            state.last_error = ""
-        state.report, state.reported, state.heard, state.refusal = without_arrays(report), now, now, ""
+            self._update(report.rank, last_error="")
         self.size = report.layout.shape[1]
         newest = self._newest
         # A rank that steps back had sent a wrong number, which must not stand as the newest for ever.
         if not newest or report.instance != newest.instance or report.window > newest.window or newest is previous:
-            self._newest, self._began = state.report, now
+            self._newest, self._began = kept, now
             self._windows += 1
-        state.windows = self._windows
+        self._update(report.rank, report=kept, reported=now, heard=now, refusal="", windows=self._windows)
         if report.error:
             self._note(report.rank, printable(report.error))
 
     def refuse(self, rank: int, reason: str) -> None:
         self.bad_messages += 1
-        self[rank].refusal = printable(reason)
+        self._update(rank, refusal=printable(reason))
         self._note(rank, f"dropped a message: {self[rank].refusal}")
 
     def fail(self, rank: int, reason: str) -> None:
-        self[rank].fault = printable(reason) or "no reason given"
+        self._update(rank, fault=printable(reason) or "no reason given")
         self._note(rank, f"stopped balancing: {self[rank].fault}")
 
     def _note(self, rank: int, error: str) -> None:
         if error != self[rank].last_error:
             log.warning("job %s: rank %d: %s", self._job, rank, error)
-            self[rank].last_error = error
+            self._update(rank, last_error=error)
 
     def condition(self, rank: int, now: float) -> tuple[str, str]:
         """A word for the rank's state, and the reason unless that is "ok"."""

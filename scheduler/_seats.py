@@ -8,14 +8,12 @@ from collections.abc import Callable
 from concurrent.futures import TimeoutError as NoAnswerError
 from typing import Any
 
-from eplb._client import COMMAND_SECONDS
-from eplb._codec import preencode
-from eplb._errors import SchedulerError
-from eplb._protocol import MAX_RANKS, TaskPayload, TaskType
-from eplb._transport import POLL_SECONDS, Connection
+from eplb.core import SchedulerError
 from eplb.scheduler._job import Job
-from eplb.scheduler._loop import Command, Heartbeat, NewestQueue, Presence, Upload, event_key, serve
+from eplb.scheduler._loop import Command, Heartbeat, NewestQueue, Presence, Upload, event_key, run_job
 from eplb.scheduler._recorder import Recorder
+from eplb.scheduler._state import JobState
+from eplb.wire import COMMAND_SECONDS, MAX_RANKS, POLL_SECONDS, Connection, TaskPayload, TaskType, preencode
 
 log = logging.getLogger("eplb.scheduler")
 
@@ -56,7 +54,7 @@ class UploadQueue:
     def put(self, message: object) -> str:
         """Returns why the rank's previous message was dropped, if it was, so that its own log says so too."""
         self._on_call()
-        state = self._runner.job.roster.ranks.get(self._rank)
+        state = self._runner.snapshot.roster.ranks.get(self._rank)
         refusal = state.refusal if state else ""
         self._runner.inbox.put(Upload(self._rank, message))
         return refusal
@@ -90,12 +88,13 @@ class Runner:
 
     def __init__(self, job: Job, recorder: Recorder | None) -> None:
         self.job, self._recorder = job, recorder
+        self.snapshot = job.state.snapshot()
         self.inbox = NewestQueue(event_key)
         self.seats: dict[int, Seat] = {}
         self._changed = threading.Condition()
         self._closed = False
-        arguments = (job, self.inbox, self._broadcast, *([recorder.add] if recorder else []))
-        self.thread = threading.Thread(target=serve, args=arguments, name=f"eplb-job-{job.name}", daemon=True)
+        arguments = (job, self.inbox, self._broadcast, self._publish, *([recorder.add] if recorder else []))
+        self.thread = threading.Thread(target=run_job, args=arguments, name=f"eplb-job-{job.name}", daemon=True)
         self.thread.start()
 
     def claim(self, connection: Connection, rank: Any, ranks: Any, token: str) -> Seat:
@@ -144,6 +143,9 @@ class Runner:
                 del self.seats[seat.rank]
                 self.inbox.put(Presence(seat.rank, False))
                 self._changed.notify_all()
+
+    def _publish(self, snapshot: JobState) -> None:
+        self.snapshot = snapshot
 
     def _broadcast(self, payload: TaskPayload) -> None:
         encoded = preencode(payload)

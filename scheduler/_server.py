@@ -9,11 +9,10 @@ from contextlib import ExitStack, suppress
 from multiprocessing import managers
 from typing import Any
 
-from eplb._errors import EplbError, InvalidArgumentError, ProtocolError, SchedulerError
-from eplb._protocol import PROTOCOL_VERSION, check_job_name
-from eplb._transport import HANDSHAKE_SECONDS, Address, Connection, connect, resolve_key
+from eplb.core import EplbError, InvalidArgumentError, ProtocolError, SchedulerError
 from eplb.scheduler._jobs import MAX_JOBS, Control, Jobs, check_scope
 from eplb.scheduler._listener import Conversation, Listener, challenge_peer, server_tls
+from eplb.wire import HANDSHAKE_SECONDS, PROTOCOL_VERSION, Address, Connection, check_job_name, connect, resolve_key
 
 log = logging.getLogger("eplb.scheduler")
 

@@ -1,11 +1,11 @@
-"""A job's state as plain data. It only reads, so it answers from any thread while the planner runs."""
+"""What `eplb status` shows of a snapshot of a job's state."""
 
 from typing import Any
 
-from eplb.scheduler._job import DECISIONS, Job
+from eplb.scheduler._state import DECISIONS, JobState
 
 
-def job_status(job: Job, now: float) -> dict[str, Any]:
+def job_status(job: JobState, now: float) -> dict[str, Any]:
     window, decision, roster, proposal = job.window, job.decision, job.roster, job.proposal
     ranks = [_rank_status(job, rank, now) for rank in range(roster.size)]
     trouble = roster.trouble(now)
@@ -16,7 +16,7 @@ def job_status(job: Job, now: float) -> dict[str, Any]:
         "ranks_connected": connected,
         "healthy": not connected or not (trouble or (decision is not None and decision.kind == "error")),
         "paused": job.paused,
-        "observe_only": job.options.observe_only,
+        "observe_only": job.observe_only,
         "decision": "waiting" if trouble or not decision else decision.kind,
         "reason": trouble or (decision.reason if decision else waiting),
         "last_decision": decision and {"kind": decision.kind, "reason": decision.reason, "age": now - decision.time},
@@ -43,7 +43,7 @@ def job_status(job: Job, now: float) -> dict[str, Any]:
     }
 
 
-def _rank_status(job: Job, rank: int, now: float) -> dict[str, Any]:
+def _rank_status(job: JobState, rank: int, now: float) -> dict[str, Any]:
     state = job.roster.ranks.get(rank)
     report = state.report if state else None
     word, reason = job.roster.condition(rank, now)

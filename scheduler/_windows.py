@@ -5,9 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from eplb._errors import InvalidArgumentError
-from eplb._layout import check_layout
-from eplb._protocol import Report
+from eplb.core import InvalidArgumentError, check_layout
+from eplb.wire import Report
 
 MAX_OPEN_WINDOWS = 8
 _NOTHING = np.empty(0)

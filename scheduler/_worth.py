@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from eplb._errors import SchedulerError
-from eplb._layout import arrivals, check_layout, mean_over_peak, rank_load
+from eplb.core import SchedulerError, arrivals, check_layout, mean_over_peak, rank_load
 from eplb.scheduler._options import Options
 from eplb.scheduler._windows import Window
 

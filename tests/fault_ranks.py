@@ -18,7 +18,7 @@ def serve(address, orders, progress):
     import torch
     import torch.distributed as dist
 
-    from eplb.serving._toy import Experts, largest_error
+    from eplb.serving.rank._toy import Experts, largest_error
     from eplb.worker import attach
 
     rank = dist.get_rank()

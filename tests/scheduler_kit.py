@@ -10,8 +10,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from eplb._layout import contiguous_layout
-from eplb._protocol import Report, plan_id
+from eplb.core._layout import contiguous_layout
+from eplb.wire._protocol import Report, plan_id
 from eplb.worker._link import Link
 
 KEY = "a-key-for-tests-only"

@@ -14,13 +14,13 @@ from functools import partial
 
 import numpy as np
 
-from eplb._errors import SchedulerError, TransferError
-from eplb._layout import contiguous_layout, keep_slots
-from eplb._protocol import Fault, Report
+from eplb.core._errors import SchedulerError, TransferError
+from eplb.core._layout import contiguous_layout, keep_slots
 from eplb.planner import Plan
 from eplb.scheduler._job import Job
-from eplb.worker._migration import Migration
-from eplb.worker._vote import Vote
+from eplb.wire._protocol import Fault, Report
+from eplb.worker.agree._migration import Migration
+from eplb.worker.agree._vote import Vote
 
 WAKE = object()
 
@@ -172,7 +172,7 @@ class World:
 
     def connect(self):
         for rank in self.ranks:
-            self.job.roster.join(rank.index, len(self.ranks), self.now)
+            self.job.state.roster.join(rank.index, len(self.ranks), self.now)
 
     def send(self, arrive):
         if not self.strikes("loss"):
@@ -185,7 +185,7 @@ class World:
     def upload(self, message):
         self.job.receive(message.rank, message, self.now)
         self.job.decide(self.now)
-        decision = self.job.decision
+        decision = self.job.state.decision
         self.check(not decision or decision.kind != "error" or "stopped balancing" in decision.reason, decision)
         self.broadcast()
 
@@ -231,7 +231,7 @@ class World:
             self.turn()
             if all(rank.migration.live.plans_committed > plans for rank in self.ranks):
                 return self.counts
-        self.check(False, f"balancing did not resume after the faults: {self.job.decision}")
+        self.check(False, f"balancing did not resume after the faults: {self.job.state.decision}")
 
 
 def simulate(seeds, without_plan_id=False):

@@ -7,7 +7,7 @@ from torch import nn
 
 from eplb import EplbError
 from eplb.worker import attach
-from eplb.worker._groups import device_group
+from eplb.worker.move import device_group
 
 
 def serve(source, progress):
@@ -23,6 +23,6 @@ def serve(source, progress):
         history = engine.serve_until(1)
         if source == "peer":
             # The route that accelerators take: a registered group, whose calls name global ranks.
-            balancer._staging._group = device_group(group, balancer._group, torch.device("cpu"), 60)
+            balancer._staging._group = device_group(balancer._membership, torch.device("cpu"))
         engine.send(engine.plan(2))
         return history + engine.serve_until(2)

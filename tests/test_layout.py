@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import eplb
-from eplb._layout import check_layout, interleaved_layout, keep_slots, slots_per_rank
+from eplb.core._layout import check_layout, interleaved_layout, keep_slots, slots_per_rank
 
 
 def test_balance_is_over_ranks_within_each_step_and_layer():

@@ -4,6 +4,7 @@ import ast
 import re
 import subprocess
 import sys
+from collections import Counter
 from importlib import import_module
 from pathlib import Path
 
@@ -11,7 +12,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 ORDER = [
-    {"shared"},
+    {"core"},
+    {"wire"},
     {"planner", "formats"},
     {"scheduler", "worker"},
     {"integrations", "cluster", "sizing", "advisor"},
@@ -24,9 +26,9 @@ PUBLIC = {
     "eplb": "EplbError Plan Planner balance rebalance_experts split",
     "eplb.formats": "read_load",
     "eplb.scheduler": "EmbeddedScheduler get_manager_client run_scheduler start_scheduler",
-    "eplb.worker": "TASK_DISPATCHER Balancer DynamicDispatcher ExpertLoadCollector ExpertParallelLayer TaskPayload "
-    "TaskType attach connect_to_schedule_manager construct_expert_info_transfer_pool expert_info_transfer_pool "
-    "parse_module start_layout",
+    "eplb.worker": "TASK_DISPATCHER Balancer DynamicDispatcher Engine ExpertLoadCollector ExpertParallelLayer "
+    "TaskPayload TaskType attach connect_to_schedule_manager construct_expert_info_transfer_pool "
+    "expert_info_transfer_pool parse_module start_layout",
     "eplb.cluster": "group_options",
     "eplb.integrations.transformers": "load parallelize",
     "eplb.integrations.mindiesd": "DynamicDispatcher ExpertLoadCollector construct_expert_info_transfer_pool "
@@ -34,26 +36,64 @@ PUBLIC = {
 }
 
 
-def imported_packages(path):
+WORKER_ORDER = ["agree", "move", "record", "native"]
+SOURCES = [path for folder in ("eplb", "scheduler", "worker") for path in (ROOT / folder).rglob("*.py")]
+
+
+def package_of(path):
+    parts = path.relative_to(ROOT).parts[:-1]
+    return parts if parts[0] == "eplb" else ("eplb", *parts)
+
+
+def imports(path):
+    """Each dotted name that `path` takes from eplb."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import | ast.ImportFrom):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            for top, package, *_ in (f"{prefix}{alias.name}.".split(".") for alias in node.names):
-                if top == "eplb" and package in LEVELS:
-                    yield package
+            names = (tuple(f"{prefix}{alias.name}".split(".")) for alias in node.names)
+            yield from (name for name in names if name[0] == "eplb" and len(name) > 1)
 
 
 def test_imports_point_one_way():
-    sources = [path for folder in ("eplb", "scheduler", "worker") for path in (ROOT / folder).rglob("*.py")]
-    doors = {ROOT / "eplb" / "__init__.py", ROOT / "eplb" / "__main__.py"}
     wrong = []
-    for path in set(sources) - doors:
-        own = "shared" if path.parent == ROOT / "eplb" else path.parent.name
-        for other in imported_packages(path):
-            if LEVELS[other] > LEVELS[own] or {own, other} == {"scheduler", "worker"}:
-                wrong.append(f"{path.relative_to(ROOT)} imports {other}")
-    assert len(sources) > 50
+    for path in SOURCES:
+        own = package_of(path)
+        for name in imports(path) if len(own) > 1 else []:
+            upward = name[1] in LEVELS and LEVELS[name[1]] > LEVELS[own[1]]
+            if own[1] == name[1] == "worker" and len(own) > 2 and name[2] in WORKER_ORDER:
+                upward = WORKER_ORDER.index(name[2]) > WORKER_ORDER.index(own[2])
+            if upward or {own[1], name[1]} == {"scheduler", "worker"}:
+                wrong.append(f"{path.relative_to(ROOT)} imports {'.'.join(name)}")
+    assert len(SOURCES) > 50
     assert not wrong
+
+
+def test_no_package_reaches_into_another_packages_inner_modules():
+    wrong = []
+    for path in SOURCES:
+        for name in imports(path):
+            inner = next((index for index, part in enumerate(name) if part.startswith("_")), None)
+            if inner is not None and package_of(path)[:inner] != name[:inner]:
+                wrong.append(f"{path.relative_to(ROOT)} imports {'.'.join(name)}")
+    assert not wrong
+
+
+def test_nothing_lies_loose_and_every_package_is_installed():
+    assert {path.name for path in (ROOT / "eplb").glob("*.py")} == {"__init__.py", "__main__.py"}
+    listed = (ROOT / "pyproject.toml").read_text()
+    assert not {name for name in (".".join(package_of(path)) for path in SOURCES) if f'    "{name}",' not in listed}
+
+
+def test_one_class_name_means_one_thing():
+    trees = (ast.parse(path.read_text()) for path in SOURCES if "mindiesd" not in path.parts)  # its names are given
+    names = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert not [name for name, count in names.items() if count > 1]
+
+
+@pytest.mark.parametrize("name", ["eplb.tests", "eplb.eplb", "eplb.docs"])
+def test_a_checkouts_other_folders_are_not_part_of_the_package(name):
+    with pytest.raises(ModuleNotFoundError):
+        import_module(name)
 
 
 ATTACH = """

@@ -1,19 +1,16 @@
 """Ranks as threads, on real gloo groups: a process would spend seconds importing torch."""
 
-import itertools
 import queue
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
-from unittest import mock
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from eplb.serving._toy import Experts
+from eplb.serving.rank._toy import Experts
 from eplb.worker import DynamicDispatcher, ExpertParallelLayer, TaskPayload, TaskType, attach
 
 HIDDEN = 8
@@ -21,13 +18,9 @@ HIDDEN = 8
 
 def on_ranks(ranks, body):
     """Run `body(group)` on each rank; returns the results by rank, or raises the first rank's error."""
-    store, local, failures = dist.HashStore(), threading.local(), []
-
-    def rendezvous(group):
-        return dist.PrefixStore(f"side{next(local.made)}", store)
+    store, failures = dist.HashStore(), []
 
     def run(rank):
-        local.made = itertools.count()
         try:
             group, gloo = dist.ProcessGroup(store, rank, ranks), dist.ProcessGroup.BackendType.GLOO
             backend = dist.ProcessGroupGloo(dist.PrefixStore("ep", store), rank, ranks, timedelta(seconds=60))
@@ -37,7 +30,7 @@ def on_ranks(ranks, body):
         except BaseException as error:
             failures.append(error)
 
-    with mock.patch("eplb.worker._groups.rendezvous", rendezvous), ThreadPoolExecutor(ranks) as pool:
+    with ThreadPoolExecutor(ranks) as pool:
         results = list(pool.map(run, range(ranks)))
     if failures:
         raise failures[0]
@@ -86,7 +79,7 @@ class Engine(nn.Module):
 
     def attach(self, **options):
         self.balancer = attach(self, group=self.group, **{"vote_every": 2, "timeout": 60, **options})
-        self.balancer._daemon.upload_queue = self.uploads
+        self.balancer.daemon.upload_queue = self.uploads
         return self.balancer
 
     @property
@@ -105,7 +98,7 @@ class Engine(nn.Module):
 
     def send(self, layout, base_version=None, **data):
         version = self.balancer.status()["version"] if base_version is None else base_version
-        self.balancer._inbox.put(
+        self.balancer.inbox.put(
             TaskPayload(TaskType.UPDATE_LAYOUT, data={"layout": layout, "base_version": version, **data})
         )
 

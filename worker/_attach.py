@@ -1,4 +1,4 @@
-"""Finding a model's MoE layers and starting the balancer on them."""
+"""Starting the balancer on an engine."""
 
 import logging
 import os
@@ -9,83 +9,65 @@ from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
+import torch
+from numpy.typing import ArrayLike
 from torch import nn
 
-from eplb._errors import InvalidArgumentError, check_choice
-from eplb._protocol import plan_id
-from eplb._transport import resolve_key
+from eplb.core import InvalidArgumentError, check_choice, check_layout
+from eplb.wire import MODES, plan_id, resolve_key
 from eplb.worker._balancer import Balancer
-from eplb.worker._collector import ExpertLoadCollector
-from eplb.worker._device import Device
-from eplb.worker._dispatcher import DynamicDispatcher
-from eplb.worker._groups import HostGroup, device_group
+from eplb.worker._device import Device, resolve_device
+from eplb.worker._engine import Engine
 from eplb.worker._link import Link
 from eplb.worker._selftest import run_self_test
-from eplb.worker._staging import PeerStaging, Staging, StoreStaging
-from eplb.worker._store import HostStore, find_hosts
-from eplb.worker._windows import Windows
+from eplb.worker._slots import REPLICA_RULES, Slots
+from eplb.worker.agree import Membership
+from eplb.worker.move import SOURCES, copy_slots, make_staging, without_twins
+from eplb.worker.native import NativeEngine
+from eplb.worker.record import CountWindows, Identity, Reporter
 
 log = logging.getLogger("eplb.worker")
 
-SOURCES = ("host", "peer")
+
+def _engine_of(model: object, membership: Membership) -> Engine:
+    if isinstance(model, Engine):
+        return model
+    if isinstance(model, nn.Module):
+        return NativeEngine(model, membership.rank, membership.size)
+    raise InvalidArgumentError(
+        f"cannot attach to a {type(model).__name__}. Pass a torch module, or an instance of a subclass of "
+        "eplb.worker.Engine that has num_experts, mode and start_layout."
+    )
 
 
-def moe_layers(module: nn.Module) -> dict[str, Any]:
-    return {
-        name: layer
-        for name, layer in module.named_modules()
-        if hasattr(layer, "dispatcher") and hasattr(layer, "expert_load_collector")
-    }
-
-
-def parse_module(module: nn.Module) -> tuple[list[DynamicDispatcher], list[ExpertLoadCollector]]:
-    """The `dispatcher` and the `expert_load_collector` of each submodule that has both, in layer order."""
-    layers = moe_layers(module).values()
-    return [layer.dispatcher for layer in layers], [layer.expert_load_collector for layer in layers]
-
-
-def _check_layers(layers: dict[str, Any], group: HostGroup) -> None:
-    if not layers:
+def _check_engine(engine: Engine, ranks: int) -> tuple[np.ndarray, torch.device]:
+    """Returns the engine's layout and device."""
+    check_choice("mode", engine.mode, MODES)
+    layout = check_layout(engine.start_layout, engine.num_experts, allow_twice=True).copy()
+    if layout.shape[1] != ranks:
         raise InvalidArgumentError(
-            "the model has no MoE layers: no submodule has both a `dispatcher` and an `expert_load_collector`. "
-            "For a transformers model, call eplb.integrations.transformers.parallelize first."
+            f"the engine's layout has {layout.shape[1]} ranks, but the group has {ranks}. "
+            "Initialise torch.distributed and pass the expert-parallel `group`."
         )
-    shapes: set[str] = set()
-    seen: set[int] = set()
-    for name, layer in layers.items():
-        dispatcher, collector = layer.dispatcher, layer.expert_load_collector
-        if not isinstance(dispatcher, DynamicDispatcher) or not isinstance(collector, ExpertLoadCollector):
-            raise InvalidArgumentError(f"layer {name!r} needs eplb's DynamicDispatcher and ExpertLoadCollector.")
-        if dispatcher._balancer is not None and not dispatcher._balancer._retire():
-            raise InvalidArgumentError(f"layer {name!r} is already attached. Close its balancer first.")
-        if seen & {id(dispatcher), id(collector)}:
-            raise InvalidArgumentError(f"layer {name!r} shares its dispatcher or collector. Give each layer its own.")
-        seen |= {id(dispatcher), id(collector)}
-        if (dispatcher.rank, len(dispatcher.layout)) != (group.rank, group.size):
-            raise InvalidArgumentError(
-                f"layer {name!r} was made for rank {dispatcher.rank} of {len(dispatcher.layout)}, but this is rank "
-                f"{group.rank} of {group.size}. Initialise torch.distributed and pass the expert-parallel `group`."
-            )
-        places = dispatcher._check_weights(), dispatcher._table.device, collector._counts.device
-        if len(set(places)) > 1 or len(collector._counts) != dispatcher.num_experts:
-            raise InvalidArgumentError(
-                f"layer {name!r} has {dispatcher.num_experts} experts on {places[0]}, its table on {places[1]} and "
-                f"{len(collector._counts)} counters on {places[2]}. Build all of them alike, on the final device."
-            )
-        shapes.add(
-            f"{dispatcher.num_experts} experts, {dispatcher.layout.shape[1]} slots, {dispatcher.mode}, {places[0]}"
-        )
-    if len(shapes) > 1:
-        raise InvalidArgumentError(
-            f"the MoE layers differ: {'; '.join(sorted(shapes))}. Attach each kind on its own, as a job of its own."
-        )
+    devices = set()
+    for layer in range(len(layout)):
+        if not (weights := engine.weights(layer)):
+            raise InvalidArgumentError(f"layer {layer} of the engine has no weights that could move.")
+        for name, part in weights.items():
+            if len(part) != layout.shape[2]:
+                raise InvalidArgumentError(
+                    f"{name} of layer {layer} holds {len(part)} experts, but a rank has {layout.shape[2]} slots."
+                )
+            devices.add(str(part[0].device))
+    if len(devices) > 1:
+        raise InvalidArgumentError(f"the experts' tensors are on {' and '.join(sorted(devices))}. Use one device.")
+    return layout, resolve_device(devices.pop())
 
 
-def _check_options(counts: dict[str, int], source: str, experts: int, ranks: int) -> None:
+def _check_options(counts: dict[str, int], experts: int, ranks: int) -> None:
     for name, value in counts.items():
         if not isinstance(value, int) or value < 1:
             raise InvalidArgumentError(f"{name} is {value!r}; expected a whole number of 1 or more.")
-    check_choice("source", source, SOURCES)
     if ranks % counts["nodes"] or experts % counts["groups"]:
         raise InvalidArgumentError(
             f"{counts['nodes']} nodes must divide the {ranks} ranks, and "
@@ -98,8 +80,20 @@ def job_and_tls(job: str | None, tls_ca: str | None) -> tuple[str, str | None]:
     return job or os.environ.get("EPLB_JOB") or "default", tls_ca or os.environ.get("EPLB_TLS_CA")
 
 
+def _make_ready(slots: Slots, layout: np.ndarray) -> np.ndarray:
+    """Bring the slots into a state from which they can be moved. Returns their layout."""
+    slots.match_replicas(layout)
+    layout, copies = without_twins(layout, slots.engine.num_experts)
+    if copies:
+        log.info("%d slots repeated an expert of their own rank, and were given another", len(copies))
+        copy_slots(slots.engine, copies, slots.membership, slots.device)
+        slots.write_tables(layout)
+    slots.staging.open(layout, slots.membership)
+    return layout
+
+
 def attach(
-    model: nn.Module,
+    model: nn.Module | Engine,
     scheduler: str | None = None,
     *,
     auth_key: str | bytes | None = None,
@@ -115,9 +109,12 @@ def attach(
     nodes: int = 1,
     groups: int = 1,
     timeout: float = 120.0,
+    layout: ArrayLike | None = None,
+    replicas: str | None = None,
 ) -> Balancer:
     """Start balancing `model`. Every rank of the expert-parallel `group` calls it, once the weights are final.
 
+    model          a module whose MoE layers have eplb's dispatcher and collector, or an `Engine`
     scheduler      "host:port". It, `auth_key`, `job` and `tls_ca` default to EPLB_SCHEDULER, EPLB_AUTH_KEY, EPLB_JOB
                    and EPLB_TLS_CA. A scheduler that is not up yet is waited for in the background.
     interval       steps per report
@@ -128,81 +125,77 @@ def attach(
     self_test      a function that runs the model on fixed input; experts are shuffled once and outputs compared
     nodes, groups  the nodes that the ranks are on, and the router's expert groups, for the planner
     timeout        seconds after which a wait for another rank is given up
+    layout         `[layers, ranks, slots]` to move to before this call returns
+    replicas       if two copies of an expert differ: "refuse", "warn" (the default for a module), or "fill" from
+                   the first holder
     """
     if not (isinstance(timeout, int | float) and 0 < timeout <= 1e6):
         raise InvalidArgumentError(f"timeout is {timeout!r}; expected seconds, above 0 and at most a million.")
-    host_group = HostGroup(group, timeout)
-    layers = moe_layers(model)
-    dispatchers, collectors = parse_module(model)
+    membership = Membership(group, timeout)
     counts = {"interval": interval, "vote_every": vote_every, "nodes": nodes, "groups": groups}
     scheduler = scheduler or os.environ.get("EPLB_SCHEDULER")
     job, tls_ca = job_and_tls(job, tls_ca)
     inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
 
-    def prepare() -> tuple[Device, Staging, Link | None]:
-        _check_layers(layers, host_group)
+    def inspect() -> tuple[Slots, np.ndarray, np.ndarray | None]:
+        engine = _engine_of(model, membership)
+        live, place = _check_engine(engine, membership.size)
         if self_test is not None and not callable(self_test):
             raise InvalidArgumentError(f"self_test is {self_test!r}; expected a function that runs the model once.")
         sizes = {} if staging_bytes is None else {"staging_bytes": staging_bytes}
-        _check_options(counts | sizes, source, dispatchers[0].num_experts, host_group.size)
-        device = Device(dispatchers[0]._table.device)
-        staging = (PeerStaging if source == "peer" else StoreStaging)(dispatchers, device, staging_bytes, checksum)
+        _check_options(counts | sizes, engine.num_experts, membership.size)
+        rule = replicas or ("warn" if isinstance(engine, NativeEngine) else "refuse")
+        check_choice("source", source, SOURCES)
+        check_choice("replicas", rule, REPLICA_RULES)
+        device = Device(place)
+        slots = Slots(engine, membership, device, make_staging(source, engine, device, staging_bytes, checksum), rule)
+        return slots, live, None if layout is None else slots.check_layout(layout)
+
+    def connect() -> Link | None:
         if not scheduler:
             log.warning("no scheduler was given and EPLB_SCHEDULER is not set, so no plan will come")
-            return device, staging, None
-        link = Link(
-            scheduler,
-            resolve_key(auth_key),
-            rank=host_group.rank,
-            ranks=host_group.size,
-            deliver=inbox.put,
-            job=job,
-            tls_ca=tls_ca,
-        )
+            return None
+        rank, ranks = membership.rank, membership.size
+        link = Link(scheduler, resolve_key(auth_key), rank=rank, ranks=ranks, deliver=inbox.put, job=job, tls_ca=tls_ca)
         undo.callback(link.close)
-        return device, staging, link
+        return link
 
     with ExitStack() as undo:
-        device, staging, link = host_group.together(prepare)
-        host_group.check_same(
+        slots, live, wanted = membership.together(inspect)
+        link = membership.together(connect)
+        engine, staging = slots.engine, slots.staging
+        membership.check_same(
             {
                 **counts,
                 "job": job,
                 "source": source,
                 "checksum": checksum,
                 "self_test": self_test is not None,
-                "mode": dispatchers[0].mode,
-                "the number of MoE layers": len(layers),
+                "replicas": slots.replicas,
+                "mode": engine.mode,
+                "the number of MoE layers": len(live),
                 **{f"the tensors of layer {i}": form.description for i, form in enumerate(staging.formats)},
-                "the layout's digest": plan_id(0, np.stack([dispatcher.layout for dispatcher in dispatchers])),
+                "the layout's digest": plan_id(0, live),
+                "the digest of the layout to move to": None if wanted is None else plan_id(0, wanted),
                 "the experts that fit the staging pool": staging.capacity,
             }
         )
-        hosts = find_hosts(host_group)
-        if isinstance(staging, StoreStaging):
-            staging.open(HostStore(staging.formats, dispatchers[0].num_experts, host_group, hosts))
-        elif isinstance(staging, PeerStaging):
-            on_host = device.torch.type == "cpu" or host_group.size == 1
-            staging.open(
-                HostGroup(group, timeout).gloo if on_host else device_group(group, host_group, device.torch, timeout),
-                hosts,
-            )
+        live = _make_ready(slots, live)
         if self_test is not None:
-            run_self_test(layers, staging, host_group, self_test)
-            staging.bytes_moved = 0
-        instance = host_group.gather(secrets.randbits(62))[0]
-        identity = {"rank": host_group.rank, "instance": instance, "mode": dispatchers[0].mode}
+            run_self_test(slots, live, self_test)
+        if wanted is not None:
+            live = slots.migrate(live, wanted)
+        staging.bytes_moved = 0
+        identity = Identity(membership.rank, membership.gather(secrets.randbits(62))[0], nodes, groups)
         balancer = Balancer(
-            dispatchers=dispatchers,
-            collectors=collectors,
-            group=host_group,
-            staging=staging,
-            windows=Windows(collectors, device, interval),
+            slots=slots,
+            layout=live,
+            reporter=Reporter(CountWindows(engine, slots.device, interval), engine, staging, identity),
             inbox=inbox,
             link=link,
-            identity={**identity, "nodes": nodes, "groups": groups},
             vote_every=min(vote_every, interval),
-            timeout=timeout,
         )
+        if isinstance(engine, NativeEngine):
+            engine.belong_to(balancer.lifecycle)
         undo.pop_all()
     return balancer

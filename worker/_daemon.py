@@ -2,15 +2,14 @@
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from eplb._errors import EplbError, InvalidArgumentError
-from eplb._protocol import Fault, Report, TaskPayload, TaskType
-from eplb.worker._collector import ExpertLoadCollector
-from eplb.worker._migration import Migration
-from eplb.worker._staging import Staging
-from eplb.worker._windows import Window, Windows
+from eplb.core import EplbError, InvalidArgumentError
+from eplb.wire import Fault, Report, TaskPayload, TaskType
+from eplb.worker.agree import Migration
+from eplb.worker.record import CountBuffer, Reporter
 
 log = logging.getLogger("eplb.worker")
 
@@ -22,19 +21,10 @@ def means_stop(instruction: object) -> bool:
     return instruction is None or (isinstance(instruction, str) and instruction == "exit")
 
 
-class Daemon:
-    def __init__(
-        self,
-        migration: Migration,
-        windows: Windows,
-        staging: Staging,
-        collectors: Sequence[ExpertLoadCollector],
-        identity: dict[str, Any],
-        upload_queue: Any,
-    ) -> None:
-        """`identity` has the fields of a report that never change. Without an `upload_queue` nothing is sent."""
-        self._migration, self._windows, self._staging, self._collectors = migration, windows, staging, collectors
-        self._identity, self._rank = identity, identity["rank"]
+class DaemonThread:
+    def __init__(self, migration: Migration, reporter: Reporter, rank: int, upload_queue: Any) -> None:
+        """Without an `upload_queue` nothing is sent."""
+        self._migration, self._reporter, self._windows, self._rank = migration, reporter, reporter.windows, rank
         self.upload_queue = upload_queue
         # Held while the thread uses the device, so that holding it keeps the thread still.
         self.gate = threading.Lock()
@@ -43,7 +33,6 @@ class Daemon:
         self.failed = False
         self._unreported = ""
         self._skipped = 0
-        self._token_seconds = 0.0
 
     def run(self, instruction_queue: Any) -> None:
         try:
@@ -85,48 +74,22 @@ class Daemon:
         else:
             self._complain(f"skipped an unknown instruction: {instruction!r:.100}")
 
-    def _profile(self, instruction: TaskPayload) -> None:
+    def profile(self, instruction: TaskPayload) -> None:
         """Report the window that the forward thread closed or, when asked from outside, the open one so far."""
         window, live = instruction.data.get("window"), instruction.data.get("live")
-        if not isinstance(window, Window) or live is None:
+        if not isinstance(window, CountBuffer) or live is None:
             window, live = self._windows.so_far(), self._migration.live
-        try:
-            counts = self._windows.download(window)
-            index, steps, step_seconds = window.index, window.steps, window.step_seconds
-        finally:
-            window.with_daemon = False
+        report = self._reporter.report(window, live)
         if self.stop_reason:
             return
         if self._windows.skipped > self._skipped:
             self._skipped = self._windows.skipped
             self._complain(f"its daemon thread is slower than the windows; {self._skipped} went unreported so far")
-        rows, seconds = map(sum, zip(*(collector._take_timings() for collector in self._collectors), strict=True))
-        self._token_seconds = seconds / rows if rows else self._token_seconds
         error, self._unreported = self._unreported, ""
-        self._upload(
-            Report(
-                **self._identity,
-                window=index,
-                steps=steps,
-                total=counts[0],
-                samples=counts[1:],
-                layout=live.layout,
-                version=live.version,
-                # A plan that completed after the window closed was still pending then.
-                pending_plan=self._migration.pending_since(live),
-                last_plan=live.last_plan,
-                plans_committed=live.plans_committed,
-                experts_moved=live.experts_moved,
-                bytes_moved=self._staging.bytes_moved,
-                expert_bytes=self._staging.expert_bytes,
-                transfer_seconds=self._staging.transfer_seconds,
-                token_seconds=self._token_seconds,
-                step_seconds=step_seconds,
-                error=error,
-            )
-        )
+        # A plan that completed after the window closed was still pending then.
+        self._upload(replace(report, pending_plan=self._migration.pending_since(live), error=error))
 
-    def _update_layout(self, instruction: TaskPayload) -> None:
+    def update_layout(self, instruction: TaskPayload) -> None:
         data = instruction.data
         if instruction.worker_rank not in (None, self._rank):
             raise InvalidArgumentError(f"UPDATE_LAYOUT was meant for rank {instruction.worker_rank}.")
@@ -140,6 +103,6 @@ class Daemon:
 
 
 TASK_DISPATCHER: dict[TaskType, Callable[[Any, TaskPayload], None]] = {
-    TaskType.PROFILE: Daemon._profile,
-    TaskType.UPDATE_LAYOUT: Daemon._update_layout,
+    TaskType.PROFILE: DaemonThread.profile,
+    TaskType.UPDATE_LAYOUT: DaemonThread.update_layout,
 }

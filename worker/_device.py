@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from eplb._errors import InvalidArgumentError, check_choice
+from eplb.core import InvalidArgumentError, check_choice
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 

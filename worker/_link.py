@@ -7,10 +7,8 @@ import threading
 from collections.abc import Callable
 from dataclasses import replace
 
-from eplb._client import QueueProxy, ScheduleManager, Session
-from eplb._errors import EplbError, ProtocolError, SchedulerError
-from eplb._protocol import Fault, Report
-from eplb._transport import POLL_SECONDS, UnreachableError
+from eplb.core import EplbError, ProtocolError, SchedulerError
+from eplb.wire import POLL_SECONDS, Fault, QueueProxy, Report, ScheduleManager, Session, UnreachableError
 
 log = logging.getLogger("eplb.worker")
 

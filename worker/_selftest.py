@@ -1,42 +1,23 @@
 """Moving every expert once at the start, to find state that stays behind."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import torch
-from torch import nn
 
-from eplb._errors import TransferError
-from eplb.worker._dispatcher import DynamicDispatcher
-from eplb.worker._groups import HostGroup
-from eplb.worker._migration import Migration
-from eplb.worker._staging import Staging
-from eplb.worker._vote import Vote
-
-Outputs = dict[str, torch.Tensor]
+from eplb.core import InvalidArgumentError, TransferError
+from eplb.worker._slots import Slots
+from eplb.worker.native import NativeEngine
 
 
-def _outputs(layers: dict[str, nn.Module], probe: Callable[[], object]) -> Outputs:
-    outputs: Outputs = {}
-
-    def keeper(name: str) -> Callable[..., None]:
-        def keep(module: nn.Module, inputs: Any, output: Any) -> None:
-            first = output[0] if isinstance(output, tuple | list) else output
-            outputs.setdefault(name, first.detach().to("cpu", copy=True))
-
-        return keep
-
-    hooks = [layer.register_forward_hook(keeper(name)) for name, layer in layers.items()]
-    try:
-        with torch.no_grad():
-            probe()
-    finally:
-        for hook in hooks:
-            hook.remove()
-    if missed := [name for name in layers if name not in outputs]:
-        raise TransferError(f"the self-test's function never called the layer {missed[0]!r}. Run the whole model.")
-    return outputs
+def _outputs(slots: Slots, probe: Callable[[], object]) -> dict[str, torch.Tensor]:
+    """What the probe gives, by the name that an error would use for it."""
+    with torch.no_grad():
+        if isinstance(slots.engine, NativeEngine):
+            return {f"layer {name!r}": output for name, output in slots.engine.layer_outputs(probe).items()}
+        if not isinstance(output := probe(), torch.Tensor):
+            raise InvalidArgumentError("for an Engine, the self-test's function must return the model's output tensor.")
+    return {"the model": output.to("cpu", copy=True)}
 
 
 def _differs(before: torch.Tensor, after: torch.Tensor) -> bool:
@@ -48,49 +29,29 @@ def _differs(before: torch.Tensor, after: torch.Tensor) -> bool:
     return bool((before - after).abs().max() > allowed * before.abs().max())
 
 
-def _migrate(dispatchers: Sequence[DynamicDispatcher], staging: Staging, group: HostGroup, target: np.ndarray) -> None:
-    """The live path, with this thread as the daemon thread."""
-
-    def fail(reason: str) -> None:
-        raise TransferError(reason)
-
-    live = np.stack([dispatcher.layout for dispatcher in dispatchers])
-    migration = Migration(live, dispatchers[0].num_experts, group.rank, staging, wake=lambda: None)
-    vote = Vote(migration, group.reduce_min, 1, fail)
-    migration.propose(0, target)
-    while migration.pending_plan:
-        group.together(migration.advance)
-        vote.step()
-    vote.cancel()
-
-
-def _reorder(dispatcher: DynamicDispatcher, layout: np.ndarray) -> None:
+def _reorder(slots: Slots, live: np.ndarray, wanted: np.ndarray) -> None:
     """Put the experts that a rank holds back into their old slots; a small pool can leave them in others."""
-    held = dispatcher.layout[dispatcher.rank].tolist()
-    order = [held.index(expert) for expert in layout[dispatcher.rank].tolist()]
-    with torch.inference_mode():
-        for tensor in dispatcher.weights.values() if order != sorted(order) else []:
-            tensor.copy_(torch.stack([tensor[slot] for slot in order]))
-        dispatcher._layout = layout
-        dispatcher._restore()
+    rank = slots.membership.rank
+    for layer in np.flatnonzero((live != wanted)[:, rank].any(1)).tolist():
+        order = [live[layer, rank].tolist().index(expert) for expert in wanted[layer, rank].tolist()]
+        with torch.inference_mode():
+            for part in slots.engine.weights(layer).values():
+                for slot, contents in enumerate([part[slot].clone() for slot in order]):
+                    part[slot].copy_(contents)
+    slots.write_tables(wanted)
 
 
-def run_self_test(layers: dict[str, Any], staging: Staging, group: HostGroup, probe: Callable[[], object]) -> None:
-    """Hand each rank's experts to the next rank and back, and compare each layer's output meanwhile."""
-    dispatchers = [layer.dispatcher for layer in layers.values()]
-    start = np.stack([dispatcher.layout for dispatcher in dispatchers])
-    before = group.together(lambda: _outputs(layers, probe))
-    _migrate(dispatchers, staging, group, np.roll(start, 1, axis=1))
-    after = group.together(lambda: _outputs(layers, probe))
-    _migrate(dispatchers, staging, group, start)
-    for dispatcher, layout in zip(dispatchers, start, strict=True):
-        _reorder(dispatcher, layout)
+def run_self_test(slots: Slots, start: np.ndarray, probe: Callable[[], object]) -> None:
+    """Hand each rank's experts to the next rank and back, and compare the outputs meanwhile."""
+    membership = slots.membership
+    before = membership.together(lambda: _outputs(slots, probe))
+    shifted = slots.migrate(start, np.roll(start, 1, axis=1))
+    after = membership.together(lambda: _outputs(slots, probe))
+    _reorder(slots, slots.migrate(shifted, start), start)
     # In the order of the calls, since every layer after a wrong one differs too.
-    wrong = np.any(group.gather([_differs(output, after[name]) for name, output in before.items()]), axis=0)
+    wrong = np.any(membership.gather([_differs(output, after[name]) for name, output in before.items()]), axis=0)
     if wrong.any():
-        name = list(before)[int(wrong.argmax())]
         raise TransferError(
-            f"self-test: layer {name!r} gave another output after its experts moved. Some state of an expert, such "
-            f"as a scale, stayed behind; only {', '.join(layers[name].dispatcher.weights)} moved. "
-            "Pass every per-expert tensor to the dispatcher."
+            f"self-test: {list(before)[int(wrong.argmax())]} gave another output after its experts moved. Some state "
+            "of an expert, such as a scale, stayed behind. Give eplb every tensor that belongs to an expert."
         )

@@ -1,1 +1,19 @@
 """Private: the replay and report behind `eplb advise`."""
+
+from eplb.advisor._advice import Advice, Costs, advise
+from eplb.advisor._replay import Replay
+from eplb.advisor._report import check_can_draw, write_report
+from eplb.advisor._summary import as_json, describe_trace, next_steps, table_rows
+
+__all__ = [
+    "Advice",
+    "Costs",
+    "Replay",
+    "advise",
+    "as_json",
+    "check_can_draw",
+    "describe_trace",
+    "next_steps",
+    "table_rows",
+    "write_report",
+]

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from eplb._errors import InvalidArgumentError
 from eplb.advisor._replay import FEWEST_LIVE_STEPS, Outcome, Replay
+from eplb.core import InvalidArgumentError
 
 # In throughput: the least that makes balancing worth turning on, and what each addition must earn to be chosen.
 WORTH_TURNING_ON = 0.02

@@ -9,11 +9,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from eplb._errors import InvalidArgumentError
-from eplb._layout import arrivals, contiguous_layout, rank_load, slots_per_rank
-from eplb.planner import Planner
-from eplb.planner._measure import least_peak
-from eplb.planner._options import resolve
+from eplb.core import InvalidArgumentError, arrivals, contiguous_layout, rank_load, slots_per_rank
+from eplb.planner import Planner, least_peak, resolve
 
 FEWEST_LIVE_STEPS = 8
 _SPARE_SLOTS = (0, 1, 2)
@@ -22,7 +19,7 @@ _BLOCK = 64  # steps scored at once, which bounds memory
 
 
 @dataclass(frozen=True)
-class Commit:
+class ReplayedPlan:
     step: int
     moves: int
     busiest_rank_moves: int
@@ -37,7 +34,7 @@ class Outcome:
     peaks: np.ndarray  # [steps, layers]: the busiest rank's tokens
     rank_tokens: np.ndarray | None = None  # [layers, ranks]
     interval: int | None = None
-    commits: list[Commit] = field(default_factory=list)
+    commits: list[ReplayedPlan] = field(default_factory=list)
 
 
 class Replay:
@@ -135,7 +132,7 @@ class Replay:
             if step > self.first_scored:
                 previous, layout = layout, planner.plan(self.counts[step - length : step], layout).layout
                 if (per_rank := arrivals(previous, layout).sum(axis=(0, 2))).any():
-                    commits.append(Commit(step, int(per_rank.sum()), int(per_rank.max())))
+                    commits.append(ReplayedPlan(step, int(per_rank.sum()), int(per_rank.max())))
             served.append(_serve(self.counts[step : step + length], layout))
             advance()
         peaks, tokens = zip(*served, strict=True)

@@ -8,10 +8,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from string import Template
 
-from eplb._atomic import atomic_write
-from eplb._errors import EplbError
 from eplb.advisor._advice import Advice
 from eplb.advisor._summary import describe_trace, table_rows
+from eplb.core import EplbError, atomic_write
 
 
 def check_can_draw() -> None:

@@ -13,18 +13,16 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from eplb._errors import TransferError
-from eplb._transport import parse_address
 from eplb.bench._cores import pin
-from eplb.planner._split import split_layer
+from eplb.core import TransferError
+from eplb.planner import share_out, split_layer
 from eplb.scheduler import get_manager_client
-from eplb.serving._world import own_device
-from eplb.worker import DynamicDispatcher, ExpertLoadCollector, attach, start_layout
-from eplb.worker._device import device_api
-from eplb.worker._layer import _reorder
-from eplb.worker._migration import Migration
-from eplb.worker._rows import copy_bytes
-from eplb.worker._shares import share_out
+from eplb.serving.rank import own_device
+from eplb.wire import parse_address
+from eplb.worker import Device, DynamicDispatcher, ExpertLoadCollector, attach, device_api, start_layout
+from eplb.worker.agree import Membership, Migration
+from eplb.worker.move import copy_bytes, make_staging
+from eplb.worker.native import NativeEngine, reorder
 
 _STEPS_PER_ROUND = 64  # one window at the default interval, so that each round pays for one report
 _SPLIT_RANKS = 32
@@ -105,7 +103,7 @@ def _split(ids: list[torch.Tensor], experts: int, rounds: int) -> dict[str, Any]
 
     def solve_and_assign() -> None:
         for order, count in zip(orders, counts, strict=True):
-            _reorder(order, share_out(count, layout, 0)[1])
+            reorder(order, share_out(count, layout, 0)[1])
 
     solve_and_assign()
     solver, whole = (
@@ -141,7 +139,7 @@ def _overlap(transfer: Callable[[], object], device: torch.device) -> float:
     return 1 - (_seconds(both, device) - _seconds(compute, device)) / alone
 
 
-def _staging(scheduler: str, key: str, device: torch.device) -> dict[str, Any]:
+def _staging(device: torch.device) -> dict[str, Any]:
     """Stage experts beside a copy from warm memory. The first time, this rank also has to map their pages."""
     rank, ranks, process = dist.get_rank(), dist.get_world_size(), psutil.Process()
     experts = _STAGED_SLOTS * ranks
@@ -162,18 +160,16 @@ def _staging(scheduler: str, key: str, device: torch.device) -> dict[str, Any]:
             migration.advance()
 
     before = private_bytes()
-    with attach(layers, scheduler, auth_key=key, job="staging", staging_bytes=size + 4096) as balancer:
-        grown, staging = private_bytes() - before, balancer._staging
-        sources = [balancer._windows._device.pinned((size,), torch.uint8) for _ in layers]
-        target = torch.zeros(size, dtype=torch.uint8, device=device)
-        timings = [
-            [
-                _seconds(action, device)
-                for action in (partial(_plain_copy, target, source), *[partial(stage, layer)] * 2)
-            ]
-            for layer, source in enumerate(sources)
-        ]
-        overlap = _overlap(partial(stage, *range(len(layers))), device)
+    staging = make_staging("host", NativeEngine(layers, rank, ranks), Device(device), size + 4096, checksum=False)
+    staging.open(start, Membership(None, timeout=120))
+    grown = private_bytes() - before
+    sources = [Device(device).pinned((size,), torch.uint8) for _ in layers]
+    target = torch.zeros(size, dtype=torch.uint8, device=device)
+    timings = [
+        [_seconds(action, device) for action in (partial(_plain_copy, target, source), *[partial(stage, layer)] * 2)]
+        for layer, source in enumerate(sources)
+    ]
+    overlap = _overlap(partial(stage, *range(len(layers))), device)
     copy, first, again = (size / median(column) / 1e9 for column in zip(*timings, strict=True))
     return {
         "copy_gb_per_s": copy,
@@ -206,4 +202,4 @@ def measure(
     popularity = torch.randn(layers, 1, experts, generator=generator).mul(0.7).exp().expand(-1, tokens, -1)
     ids = [torch.multinomial(layer, top_k, generator=generator).to(device) for layer in popularity]
     result = _hot_path(ids, experts, rounds, mode, scheduler, key) | _split(ids, experts, rounds)
-    return result | (_staging(scheduler, key, device) if dist.get_world_size() > 1 else {})
+    return result | (_staging(device) if dist.get_world_size() > 1 else {})

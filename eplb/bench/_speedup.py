@@ -9,10 +9,8 @@ import torch.distributed as dist
 from torch import nn
 
 from eplb.bench._cores import available_cores, pin
-from eplb.serving._toy import Experts
-from eplb.serving._world import own_device
-from eplb.worker import Balancer, attach, start_layout
-from eplb.worker._device import device_api
+from eplb.serving.rank import Experts, own_device
+from eplb.worker import Balancer, attach, device_api, start_layout
 
 # About 512 rows an expert: with far fewer, reading its weights takes a share of the time that no balance changes.
 _LAYERS, _EXPERTS_PER_RANK, _HIDDEN, _TOKENS = 2, 4, 256, 2048
@@ -51,7 +49,7 @@ class _Arm:
         for layer, expert_ids in zip(self.layers, ids, strict=True):
             began = time.thread_time()
             layer(self._hidden, expert_ids, self._weights)
-            spent.append((time.thread_time() - began, layer._rows_computed))
+            spent.append((time.thread_time() - began, layer.rows_computed))
         if self._api:
             self._api.synchronize()
         return spent
@@ -59,7 +57,7 @@ class _Arm:
     def serve(self, steps: torch.Tensor) -> None:
         dist.barrier()
         for ids in steps:
-            began, version = time.perf_counter(), self._version()
+            version, began = self._version(), time.perf_counter()
             # First, so that a commit is timed with the pass that follows it, not with the uneven one before.
             if self.balancer:
                 self.balancer.step()
@@ -68,7 +66,7 @@ class _Arm:
             self.commits.append(self._version() != version)
 
     def _version(self) -> int:
-        return self.balancer._migration.live.version if self.balancer else 0
+        return self.balancer.status()["version"] if self.balancer else 0
 
     def by_rank(self) -> np.ndarray:
         """`[ranks, steps x layers, 2]` of CPU seconds and rows."""

@@ -12,13 +12,11 @@ from typing import Any
 
 import yaml
 
-from eplb._atomic import atomic_write
-from eplb._errors import InvalidArgumentError
 from eplb.bench._transfer_shape import Shape
-from eplb.cluster._section import Section, read_text
-from eplb.formats._source import reading
-from eplb.serving._processes import RankProcesses
-from eplb.serving._ray import RayRanks
+from eplb.cluster import Section, read_text
+from eplb.core import InvalidArgumentError, atomic_write
+from eplb.formats import reading
+from eplb.serving import RankProcesses, RayRanks
 
 OWN_BACKENDS = ("host", "peer")
 STORAGES = ("SimpleStorage", "Yuanrong", "MooncakeStore")
@@ -26,7 +24,7 @@ RATES = ("put", "get", "total", "copy")
 
 
 @dataclass(frozen=True)
-class Placement:
+class RankPlaces:
     on_ray: bool = False
     address: str | None = None
     writer: str | None = None
@@ -44,7 +42,7 @@ class Benchmark:
     timeout: float
     rows: list[dict[str, Any]] = field(default_factory=list)
 
-    def run(self, placement: Placement, finished_row: Callable[[], None]) -> None:
+    def run(self, placement: RankPlaces, finished_row: Callable[[], None]) -> None:
         settings = {name: getattr(self, name) for name in ("backends", "device", "iterations", "warmup", "timeout")}
         config = copy.deepcopy(self.queue_config)
         simple = config.setdefault("backend", {}).setdefault("SimpleStorage", {})

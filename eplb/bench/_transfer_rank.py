@@ -7,15 +7,14 @@ from typing import Any
 import psutil
 import torch
 
-from eplb._errors import InvalidArgumentError, TransferError
 from eplb.bench._transfer_payload import Payload, digest
 from eplb.bench._transfer_shape import Shape
 from eplb.bench._transfer_stores import READER, WRITER, Backend, backend_class
-from eplb.serving._world import own_device
-from eplb.worker._device import Device
-from eplb.worker._groups import HostGroup
-from eplb.worker._rows import copy_bytes
-from eplb.worker._store import find_hosts
+from eplb.core import InvalidArgumentError, TransferError
+from eplb.serving.rank import own_device
+from eplb.worker import Device
+from eplb.worker.agree import Membership
+from eplb.worker.move import copy_bytes, find_hosts
 
 _SEED = 0
 _LARGEST_COPY = 1 << 29  # past every cache, so a larger one would run no slower
@@ -24,7 +23,7 @@ _COPIES_IN_MEMORY = 4  # the writer's, the store's, the reader's and one on its 
 
 def measure(shape: dict[str, Any], settings: dict[str, Any], progress: Callable[[dict[str, Any]], None]) -> None:
     """The reader reports each iteration's seconds to `progress` as soon as it is verified."""
-    group, device = HostGroup(None, settings["timeout"]), Device(own_device(settings["device"]))
+    group, device = Membership(None, settings["timeout"]), Device(own_device(settings["device"]))
     ranks_here = 2 if len(set(find_hosts(group))) == 1 else 1
     group.together(lambda: _check_memory(Shape(**shape).nbytes(settings["device"]), ranks_here))
     payload = Payload(Shape(**shape), device.torch)

@@ -5,19 +5,17 @@ from typing import Any
 
 import torch
 
-from eplb._errors import InvalidArgumentError
 from eplb.bench._transfer_payload import Payload, Row
-from eplb.worker._device import Device
-from eplb.worker._groups import HostGroup, device_group
-from eplb.worker._peers import start_exchange
-from eplb.worker._rows import RowFormat
-from eplb.worker._store import HostStore, find_hosts
+from eplb.core import InvalidArgumentError
+from eplb.worker import Device
+from eplb.worker.agree import Membership
+from eplb.worker.move import HostStore, RowFormat, device_group, find_hosts, start_exchange
 
 WRITER, READER = 0, 1
 
 
 class Backend:
-    def __init__(self, payload: Payload, group: HostGroup, device: Device, settings: dict[str, Any]) -> None:
+    def __init__(self, payload: Payload, group: Membership, device: Device, settings: dict[str, Any]) -> None:
         self.payload, self.group, self.device, self.settings = payload, group, device, settings
         self.writes = group.rank == WRITER
 
@@ -119,7 +117,7 @@ class PeerBackend(_RowBackend):
     def open(self) -> None:
         super().open()
         self._stored = [self.device.zeros((form.size,), torch.uint8) for form in self._formats if self.writes]
-        self._peers = device_group(None, self.group, self.device.torch, self.settings["timeout"])
+        self._peers = device_group(self.group, self.device.torch)
 
     def get(self) -> dict[str, Any]:
         if self.writes:

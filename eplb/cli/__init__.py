@@ -5,8 +5,8 @@ import pkgutil
 import sys
 from importlib import import_module
 
-from eplb._errors import EplbError, RankError
 from eplb.cli._app import app
+from eplb.core import EplbError, RankError
 
 
 def main(args: list[str] | None = None) -> None:

@@ -8,7 +8,7 @@ from eplb.cli import _loads as shared
 from eplb.cli._app import JsonFlag, app, err, out, print_json
 
 if TYPE_CHECKING:
-    from eplb.advisor._advice import Advice
+    from eplb.advisor import Advice
 
 _COSTS = "Costs"
 
@@ -67,16 +67,23 @@ def advise(
     """
     from rich.progress import Progress
 
-    from eplb.advisor import _advice, _report, _summary
-    from eplb.advisor._replay import Replay
-    from eplb.formats._bandwidth import parse_bandwidth, parse_bytes
-    from eplb.planner._planner import warm_up
+    from eplb.advisor import (
+        Costs,
+        Replay,
+        advise as advise_on,
+        as_json as advice_as_json,
+        check_can_draw,
+        next_steps as steps_after,
+        write_report,
+    )
+    from eplb.formats import parse_bandwidth, parse_bytes
+    from eplb.planner import warm_up
 
     if report is not None:
         shared.check_output(report, [*loads, bandwidth], model)
-        _report.check_can_draw()
+        check_can_draw()
     shape = shared.open_model(model, dense_layers)
-    costs = _advice.Costs(
+    costs = Costs(
         parse_bytes(expert_bytes) if expert_bytes is not None else shape.expert_bytes if shape else None,
         None if bandwidth is None else parse_bandwidth(bandwidth),
         step_ms / 1e3,
@@ -92,17 +99,17 @@ def advise(
         task = progress.add_task("Compiling the planner, once per install", total=None)
         warm_up()
         progress.update(task, description="Replaying", total=replay.plans)
-        advice = _advice.advise(replay, replay.run(lambda: progress.advance(task)), costs)
+        advice = advise_on(replay, replay.run(lambda: progress.advance(task)), costs)
 
     given = {"ranks": ranks, "nodes": nodes if nodes > 1 else None, "groups": groups, "model": model}
     given |= {"dense-layers": dense_layers, "experts": experts, "tokens-per-step": tokens_per_step}
     flags = [word for name, value in given.items() if value is not None for word in (f"--{name}", str(value))]
-    next_steps = _summary.next_steps(advice, [*loads, *flags])
+    next_steps = steps_after(advice, [*loads, *flags])
     if report is not None:
-        _report.write_report(report, advice, loads, recorded.layer_ids, next_steps, recorded.notes)
+        write_report(report, advice, loads, recorded.layer_ids, next_steps, recorded.notes)
     if as_json:
         more = {"next_steps": next_steps, "notes": recorded.notes, "report": str(report) if report else None}
-        print_json(_summary.as_json(advice) | more)
+        print_json(advice_as_json(advice) | more)
         return
     _show(advice, next_steps)
     if report is not None:
@@ -113,7 +120,7 @@ def _show(advice: "Advice", next_steps: Mapping[str, str]) -> None:
     from rich import box
     from rich.table import Table
 
-    from eplb.advisor._summary import describe_trace, table_rows
+    from eplb.advisor import describe_trace, table_rows
 
     out.print(advice.headline, style="bold")
     out.print(f"{advice.reason}\n\n{describe_trace(advice)}:")

@@ -2,15 +2,15 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
-from eplb._errors import InvalidArgumentError
 from eplb.cli._app import JsonFlag, bench, err, out, print_json
+from eplb.core import InvalidArgumentError
 
 Device = Annotated[Literal["cpu", "cuda", "npu"], Option(help="One device for each rank.")]
 
 
 def _on_ranks(entry: str, ranks: int, device: str, arguments: dict[str, Any]) -> dict[str, Any]:
     from eplb.scheduler import start_scheduler
-    from eplb.serving._processes import RankProcesses
+    from eplb.serving import RankProcesses
 
     with err.status("measuring"), RankProcesses(ranks, device) as processes, start_scheduler() as scheduler:
         link = {"kind": device, "scheduler": scheduler.address, "key": scheduler.auth_key}

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 import typer
 from rich.table import Table
 
-from eplb._errors import EplbError, InvalidArgumentError
 from eplb.cli._app import JsonFlag, bench, err, out, print_json
 from eplb.cli._loads import check_output
+from eplb.core import EplbError, InvalidArgumentError
 
 _MOST = 1 << 24
 
@@ -50,11 +50,9 @@ def transfer(
 
     Example: eplb bench transfer --model Qwen/Qwen3-30B-A3B --save-bandwidth bandwidth.json
     """
-    from eplb._model import read_model
-    from eplb.bench._transfer import OWN_BACKENDS, Benchmark, Placement, choose_backends
-    from eplb.bench._transfer_shape import Shape
-    from eplb.formats._bandwidth import write_bandwidth
-    from eplb.serving._processes import RankError
+    from eplb.bench import OWN_BACKENDS, Benchmark, RankPlaces, Shape, choose_backends
+    from eplb.core import RankError, read_model
+    from eplb.formats import write_bandwidth
 
     for path in filter(None, (output_csv, save_bandwidth)):
         check_output(path, [backend_config], model)
@@ -84,7 +82,7 @@ def transfer(
     run = Benchmark(shape, backends, queue_config, device.replace("gpu", "cuda"), iterations, warmup, timeout)
     failure = None
     try:
-        run.run(Placement(on_ray, address, writer, reader), finished_row)
+        run.run(RankPlaces(on_ray, address, writer, reader), finished_row)
     except (EplbError, RankError) as error:
         if isinstance(error, EplbError) and not run.rows:
             raise

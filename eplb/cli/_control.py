@@ -10,8 +10,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from eplb._errors import SchedulerError
 from eplb.cli._app import JsonFlag, app, err, out, print_json
+from eplb.core import SchedulerError
 
 Where = Annotated[str, typer.Option("--scheduler", envvar="EPLB_SCHEDULER", metavar="HOST:PORT", help="Its address.")]
 JobName = Annotated[str | None, typer.Option("--job", envvar="EPLB_JOB", help="Which job, if there are several.")]
@@ -26,8 +26,7 @@ _RANKS_SHOWN = 16
 
 
 def _client(address: str, key_file: Path | None, tls_ca: Path | None) -> Any:
-    from eplb._client import ScheduleManager
-    from eplb._transport import resolve_key
+    from eplb.wire import ScheduleManager, resolve_key
 
     return ScheduleManager(address, resolve_key(key_file=key_file), tls_ca=tls_ca)
 
@@ -208,7 +207,7 @@ def export(
 
     Example: eplb export --scheduler 127.0.0.1:50001 -o layout.json
     """
-    from eplb.formats._native import write_layout
+    from eplb.formats import write_layout
 
     answer = _client(address, key_file, tls_ca).control("export", job=job)
     layout = answer.pop("layout")

@@ -3,9 +3,9 @@ from typing import Annotated
 
 import typer
 
-from eplb._errors import InvalidArgumentError
 from eplb.cli import _loads as shared
 from eplb.cli._app import JsonFlag, app, out, print_json
+from eplb.core import InvalidArgumentError
 
 
 @app.command()
@@ -22,7 +22,7 @@ def convert(
 
     Example: eplb convert plan.json --ranks 32 --dense-layers 3 --format vllm-ascend -o expert_map.json
     """
-    from eplb.formats._placement import FLAT_FORMATS, read_placement, write_placement
+    from eplb.formats import FLAT_FORMATS, read_placement, write_placement
 
     target = shared.choose_format(format, output)
     shared.check_output(output, [source], model)

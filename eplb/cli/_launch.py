@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from eplb._errors import InvalidArgumentError
 from eplb.cli._app import JsonFlag, app, print_json
+from eplb.core import InvalidArgumentError
 
 if TYPE_CHECKING:
-    from eplb.cluster._file import Cluster
+    from eplb.cluster import Cluster
 
 
 @app.command()
@@ -31,11 +31,19 @@ def launch(
 
     Example: eplb launch cluster.yaml --hosts node-a,node-b --check
     """
-    from eplb.cluster._deployment import deploy, placeholders
-    from eplb.cluster._file import locate, read_cluster
-    from eplb.cluster._hosts import given_index, name_hosts
-    from eplb.cluster._summary import client_lines, process_lines, secrets_of, summarise
-    from eplb.formats._source import reading
+    from eplb.cluster import (
+        client_lines,
+        deploy,
+        given_index,
+        locate,
+        name_hosts,
+        placeholders,
+        process_lines,
+        read_cluster,
+        secrets_of,
+        summarise,
+    )
+    from eplb.formats import reading
 
     cluster = read_cluster(locate(file))
     names = name_hosts(cluster.nodes, hosts, cluster.hosts)
@@ -61,11 +69,20 @@ def launch(
 
 
 def _run(cluster: "Cluster", names: list[str], index: int | None, timeout: float, install: bool, as_json: bool) -> None:
-    from eplb.cluster._children import Children
-    from eplb.cluster._deployment import deploy
-    from eplb.cluster._hosts import identify, look_up
-    from eplb.cluster._launch import Node, Stopped, auth_key, stopping_on_signals
-    from eplb.cluster._summary import client_lines, process_lines, secrets_of, summarise
+    from eplb.cluster import (
+        Children,
+        Node,
+        Stopped,
+        auth_key,
+        client_lines,
+        deploy,
+        identify,
+        look_up,
+        process_lines,
+        secrets_of,
+        stopping_on_signals,
+        summarise,
+    )
 
     def log(message: str) -> None:
         _log([f"eplb launch: {message}"])

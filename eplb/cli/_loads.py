@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from eplb._errors import InvalidArgumentError
-from eplb._model import ModelShape, read_model
 from eplb.cli._app import err
+from eplb.core import InvalidArgumentError, ModelShape, read_model
 
 if TYPE_CHECKING:
     import numpy as np
 
-    from eplb.formats._engines import Placement
+    from eplb.formats import Placement
 
 SAMPLE = "sample:granite"
 
@@ -98,8 +97,7 @@ def read_loads(
 ) -> Recorded:
     from dataclasses import replace
 
-    from eplb.formats._load import read_trace
-    from eplb.formats._trace import join, moe_layers
+    from eplb.formats import join, moe_layers, read_trace
 
     experts = experts or (model.experts if model else None)
     traces = [read_trace(locate(name), experts, tokens_per_step) for name in names]
@@ -124,7 +122,7 @@ def parse_list(text: str | None, option: str, least: int = 0) -> list[int]:
 
 
 def check_output(output: Path, inputs: Iterable[str | Path | None], model: str | None) -> None:
-    from eplb._atomic import check_writable
+    from eplb.core import check_writable
 
     check_writable(output)
     inputs = [*inputs, model, model and Path(model, "config.json")]

@@ -4,14 +4,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from eplb._errors import InvalidArgumentError
-from eplb._layout import slots_per_rank
-from eplb._model import ModelShape
 from eplb.cli import _loads as shared
 from eplb.cli._app import JsonFlag, app, out, print_json
+from eplb.core import InvalidArgumentError, ModelShape, slots_per_rank
 
 if TYPE_CHECKING:
-    from eplb.formats._engines import Placement
+    from eplb.formats import Placement
 
 
 def _with_current(help: str, **more: Any) -> Any:
@@ -70,8 +68,7 @@ def plan(
 
     Example: eplb plan sample:granite --ranks 8 --spare-slots 1 --format sglang -o plan.json
     """
-    from eplb.formats._engines import Placement
-    from eplb.formats._placement import write_placement
+    from eplb.formats import Placement, write_placement
 
     limits = {"max_moves": max_moves, "max_moves_per_rank": max_moves_per_rank, "min_gain": min_gain}
     options = _given(**limits, move_cost=move_cost, cross_node_cost=cross_node_cost)
@@ -100,8 +97,7 @@ def plan(
     else:
         raise InvalidArgumentError("the number of ranks is missing. Give --ranks.")
 
-    from eplb.planner import Planner
-    from eplb.planner._options import resolve
+    from eplb.planner import Planner, resolve
 
     if spare_budget is not None:
         spare = slots - slots_per_rank(experts, ranks, 0)
@@ -190,7 +186,7 @@ def _pins(texts: list[str], layer_ids: tuple[int, ...]) -> dict[int | tuple[int,
 def _read_current(
     path: Path, recorded: shared.Recorded, model: ModelShape | None, ranks: int | None, spare_slots: int | None
 ) -> "Placement":
-    from eplb.formats._placement import FLAT_FORMATS, read_placement
+    from eplb.formats import FLAT_FORMATS, read_placement
 
     placement = read_placement(path, ranks, recorded.layer_ids[0], model)
     if ranks is None and placement.format in FLAT_FORMATS:

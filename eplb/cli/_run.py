@@ -7,10 +7,9 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from eplb._atomic import atomic_write
-from eplb._errors import InvalidArgumentError, check_choice
 from eplb.cli._app import JsonFlag, app, err, out, print_json
 from eplb.cli._loads import check_output
+from eplb.core import InvalidArgumentError, atomic_write, check_choice
 
 
 @app.command()
@@ -48,11 +47,8 @@ def run(
 
     Example: eplb run --model ibm-granite/granite-3.1-1b-a400m-instruct --prompts prompts.txt --verify
     """
-    from eplb._transport import parse_address, resolve_key
-    from eplb.serving import _spawn
-    from eplb.serving._config import RunConfig
-    from eplb.serving._display import showing_progress
-    from eplb.serving._prompts import read_prompts
+    from eplb.serving import RunConfig, check_model, join_torchrun, launch, read_prompts, showing_progress
+    from eplb.wire import parse_address, resolve_key
 
     check_choice("--launcher", launcher, ("local", "ray"))
     world = int(os.environ["WORLD_SIZE"]) if {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys() else None
@@ -91,20 +87,20 @@ def run(
     if scheduler and not no_balance:
         parse_address(scheduler)
         key = resolve_key(None, auth_key_file).decode(errors="surrogateescape")
-    _spawn.check_model(config)
+    check_model(config)
     with showing_progress(err) if speaks else nullcontext(lambda event: None) as progress:
         if launcher == "ray":
-            from eplb.serving._ray import launch
+            from eplb.serving import launch_on_ray
 
-            summary = launch(config, address, key, progress)
+            summary = launch_on_ray(config, address, key, progress)
         else:
-            summary = (_spawn.join_torchrun if world else _spawn.launch)(config, key, progress)
+            summary = (join_torchrun if world else launch)(config, key, progress)
     if speaks:
         _conclude(summary, output, as_json)
 
 
 def _conclude(summary: dict[str, Any], output: Path | None, as_json: bool) -> None:
-    from eplb.serving._display import show_summary
+    from eplb.serving import show_summary
 
     if output:
         with atomic_write(output) as file:

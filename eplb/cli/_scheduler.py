@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from eplb._errors import FormatError, InvalidArgumentError
 from eplb.cli._app import app
+from eplb.core import FormatError, InvalidArgumentError
 
 
 def _flag(panel: str, text: str, *names: str, metavar: str | None = None) -> Any:
@@ -71,9 +71,8 @@ def scheduler(
 
     Example: EPLB_AUTH_KEY=$(cat key) eplb scheduler --port 50001 --metrics-port 9100
     """
-    from eplb._transport import resolve_key
-    from eplb.scheduler._daemon import serve
-    from eplb.scheduler._options import Options, option_names
+    from eplb.scheduler import Options, option_names, serve
+    from eplb.wire import resolve_key
 
     key = resolve_key(auth_key, auth_key_file)
     keywords = _read_options(options) if options else {}
@@ -89,8 +88,7 @@ def scheduler(
 
 
 def _read_options(path: Path) -> dict[str, Any]:
-    from eplb.formats._source import is_json, parse_json, read_content, reading
-    from eplb.formats._yaml import parse_yaml
+    from eplb.formats import is_json, parse_json, parse_yaml, read_content, reading
 
     with reading(path) as file:
         text = read_content(file)

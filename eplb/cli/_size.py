@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from eplb._errors import InvalidArgumentError
 from eplb.cli import _loads as shared
 from eplb.cli._app import JsonFlag, app, out, print_json
+from eplb.core import InvalidArgumentError
 
 if TYPE_CHECKING:
-    from eplb.sizing._device import Device
-    from eplb.sizing._settings import Phase
+    from eplb.sizing import DeviceProfile, Phase
 
 _NUMBER_LISTS = (
     "--tp-sizes",
@@ -50,7 +49,7 @@ class _ListOptions(TyperCommand):
 def _continues(option: str, word: str, first: bool, model_given: bool) -> bool:
     if option != "--device":
         return bool(_NUMBERS.fullmatch(word)) or (model_given and not word.startswith("-"))
-    from eplb.sizing._device import device_names
+    from eplb.sizing import device_names
 
     plainly_a_device = word.lower() in device_names() or word.endswith((".yaml", ".yml"))
     return not word.startswith("-") and (first or model_given or plainly_a_device)
@@ -131,16 +130,23 @@ def size(
 
     Example: eplb size deepseek-ai/DeepSeek-V3 --device h800 --num-devices 144 --input-length 4096 --output-length 1024 --disagg --tpot-limits 50
     """  # noqa: E501
-    from eplb._model import read_model
-    from eplb.formats._load import read_trace
-    from eplb.formats._topk import TOKENS_PER_STEP
-    from eplb.sizing._imbalance import RecordedLoad
-    from eplb.sizing._parallel import Sizes
-    from eplb.sizing._plot import check_plot, write_plot
-    from eplb.sizing._ratio import pair_rows
-    from eplb.sizing._report import print_result, result_of, write_csv
-    from eplb.sizing._search import Question, search
-    from eplb.sizing._settings import Settings, choose_precision, require
+    from eplb.core import read_model
+    from eplb.formats import TOKENS_PER_STEP, read_trace
+    from eplb.sizing import (
+        Question,
+        RecordedLoad,
+        Settings,
+        Sizes,
+        check_plot,
+        choose_precision,
+        pair_rows,
+        print_result,
+        require,
+        result_of,
+        search,
+        write_csv,
+        write_plot,
+    )
 
     if image is not None:
         raise InvalidArgumentError("images are not priced. Drop the --image options; add their tokens to the prompt.")
@@ -233,13 +239,13 @@ def _instances(
     return {"prefill": prefill, "decode": decode}
 
 
-def _devices(names: list[str], count: int, slowest: str | None, inside: str | None) -> "list[Device]":
-    from eplb.formats._bandwidth import parse_bandwidth
-    from eplb.sizing._device import device_names, read_device
+def _devices(names: list[str], count: int, slowest: str | None, inside: str | None) -> "list[DeviceProfile]":
+    from eplb.formats import parse_bandwidth
+    from eplb.sizing import device_names, read_device
 
     if not names:
         raise InvalidArgumentError(f"--device is missing. Choose from {', '.join(device_names())}, or give a profile.")
-    devices: dict[str, Device] = {}
+    devices: dict[str, DeviceProfile] = {}
     for device in map(read_device, dict.fromkeys(names)):
         if device.name in devices:
             raise InvalidArgumentError(f"two devices are called {device.name}. Give one profile its own `name:`.")

@@ -14,8 +14,8 @@ from typing import IO, TextIO
 
 import psutil
 
-from eplb._errors import InvalidArgumentError
 from eplb.cluster._deployment import Program
+from eplb.core import InvalidArgumentError
 
 _GRACE_SECONDS = 5
 _LONGEST_LINE = 1 << 24

@@ -26,7 +26,7 @@ class Share:
     unit: str
 
 
-class Command:
+class CommandLine:
     def __init__(self, argv: list[str]) -> None:
         self.argv = argv
         self.engine = _engine(argv)

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from eplb._errors import FormatError
-from eplb.cluster._command import Command
+from eplb.cluster._command import CommandLine
 from eplb.cluster._file import DECODER, NO_ROLE, PREFILLER, SERVER, Cluster, Template
 from eplb.cluster._kv_pool import PoolSetup
 from eplb.cluster._section import Section
 from eplb.cluster._variables import Scope, Unknown
+from eplb.core import FormatError
 
 PROXY_SCRIPT = "examples/disaggregated_prefill_v1/load_balance_proxy_server_example.py"
 _INTERFACE_VARIABLES = (
@@ -41,10 +41,10 @@ class Program:
 
 
 @dataclass(frozen=True)
-class Server:
+class EngineServer:
     template: Template
     program: Program
-    command: Command
+    command: CommandLine
     role: str
     job: str | None
     unknown: list[Unknown]
@@ -52,17 +52,17 @@ class Server:
 
 
 @dataclass(frozen=True)
-class Deployment:
+class Rollout:
     cluster: Cluster
     hosts: Sequence[str]
-    instances: list[list[Server]]  # each with its leader first
+    instances: list[list[EngineServer]]  # each with its leader first
     proxy: Program | None
     scheduler: Program | None
     pool: Program | None
     files: dict[str, str]  # that this node writes before its servers start
 
     @property
-    def servers(self) -> list[Server]:
+    def servers(self) -> list[EngineServer]:
         return sorted((server for instance in self.instances for server in instance), key=lambda s: s.program.node)
 
     @property
@@ -78,7 +78,7 @@ def placeholders(nodes: int) -> list[str]:
 
 def deploy(
     cluster: Cluster, hosts: Sequence[str], node: int = 0, interface: str = "<interface>", folder: str = "<folder>"
-) -> Deployment:
+) -> Rollout:
     """`interface` and the scratch `folder` are those of `node`: no node knows another's."""
 
     def scope(template: Template, injected: dict[str, str]) -> Scope:
@@ -90,10 +90,10 @@ def deploy(
         env = {name: value.text() for name, value in template.env.items()}
         return Scope(injected, env, facts, paths={name: value.path for name, value in template.env.items()})
 
-    def draft(template: Template) -> Command:
+    def draft(template: Template) -> CommandLine:
         # MASTER_IP follows from the instances, which follow from these commands.
         names = scope(template, {"MASTER_IP": "<master>"})
-        return Command([names.expand(word, template.words_path) for word in template.words])
+        return CommandLine([names.expand(word, template.words_path) for word in template.words])
 
     def expand_on(index: int, path: str, text: str) -> str:
         names = scope(next(template for template in cluster.templates if template.node == index), {})
@@ -135,10 +135,10 @@ def deploy(
     first = next(server.program for server in servers if server.program.node == 0)
     script = scope(cluster.templates[0], {}).value("DISAGGREGATED_PREFILL_PROXY_SCRIPT") or PROXY_SCRIPT
     proxy = _proxy(cluster, servers, hosts[0], script) if cluster.proxy_port else None
-    return Deployment(cluster, hosts, instances, proxy, scheduler, _pool(pool, first), pool.files if pool else {})
+    return Rollout(cluster, hosts, instances, proxy, scheduler, _pool(pool, first), pool.files if pool else {})
 
 
-def _group(drafts: list[tuple[Template, Command]]) -> list[list[tuple[Template, Command]]]:
+def _group(drafts: list[tuple[Template, CommandLine]]) -> list[list[tuple[Template, CommandLine]]]:
     """Split one role's servers into instances: a server with rank 0 starts one, and the others join."""
     leaders = [i for i, (_, c) in enumerate(drafts) if c.share and c.share.first == 0 and not c.headless]
     groups = {leader: [drafts[leader]] for leader in leaders}
@@ -153,9 +153,9 @@ def _group(drafts: list[tuple[Template, Command]]) -> list[list[tuple[Template, 
     return list(groups.values())
 
 
-def _server(template: Template, names: Scope, injected: dict[str, str], role: str, job: str | None) -> Server:
+def _server(template: Template, names: Scope, injected: dict[str, str], role: str, job: str | None) -> EngineServer:
     env = {name: names.value(name) or "" for name in (*template.env, "SERVER_PORT", *injected)}
-    command = Command([names.expand(word, template.words_path) for word in template.words])
+    command = CommandLine([names.expand(word, template.words_path) for word in template.words])
     port = command.port
     if port is None and command.engine is None and ("SERVER_PORT" in template.env or role in (PREFILLER, DECODER)):
         port = env["SERVER_PORT"]
@@ -167,10 +167,10 @@ def _server(template: Template, names: Scope, injected: dict[str, str], role: st
             host = "127.0.0.1"
     program = Program(template.name, template.node, command.argv, env, host, number, "/health" if number else None)
     overridden = [name for name in injected if name in template.env and "$" not in template.env[name].text()]
-    return Server(template, program, command, role, job, list(dict.fromkeys(names.unknown)), overridden)
+    return EngineServer(template, program, command, role, job, list(dict.fromkeys(names.unknown)), overridden)
 
 
-def _proxy(cluster: Cluster, servers: list[Server], host: str, script: str) -> Program:
+def _proxy(cluster: Cluster, servers: list[EngineServer], host: str, script: str) -> Program:
     beside_file = cluster.path.parent / script
     path = (beside_file if beside_file.exists() else Path(script)).absolute()
     argv = [sys.executable, str(path), "--host", host, "--port", str(cluster.proxy_port)]

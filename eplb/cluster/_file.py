@@ -11,7 +11,7 @@ from typing import Any
 from eplb.cluster._hosts import host_problem
 from eplb.cluster._kv_pool import KvPool, read_kv_pool
 from eplb.cluster._section import Section
-from eplb.formats._source import reading
+from eplb.formats import reading
 
 SECTION_VERSION = 1
 PREFILLER, DECODER, SERVER, NO_ROLE = "prefiller", "decoder", "server", "none"

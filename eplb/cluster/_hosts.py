@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import psutil
 
-from eplb._errors import InvalidArgumentError
+from eplb.core import InvalidArgumentError
 
 _LOOKUPS = 240
 

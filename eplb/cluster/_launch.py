@@ -14,10 +14,10 @@ from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
 
-from eplb._errors import EplbError, InvalidArgumentError
-from eplb._transport import resolve_key
 from eplb.cluster._children import Children, find_executable
-from eplb.cluster._deployment import Deployment, Program
+from eplb.cluster._deployment import Program, Rollout
+from eplb.core import EplbError, InvalidArgumentError
+from eplb.wire import resolve_key
 
 _TICK_SECONDS = 0.1
 _PROBE_SECONDS = 2.0
@@ -60,7 +60,7 @@ def _ignore_signals() -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-def auth_key(deployment: Deployment, node: int) -> dict[str, str]:
+def auth_key(deployment: Rollout, node: int) -> dict[str, str]:
     """The variable that gives the scheduler and the ranks their key."""
     section = deployment.cluster.balancing
     if section is None:
@@ -78,7 +78,7 @@ def auth_key(deployment: Deployment, node: int) -> dict[str, str]:
 
 
 class Node:
-    def __init__(self, deployment: Deployment, index: int, children: Children, log: Callable[[str], None]) -> None:
+    def __init__(self, deployment: Rollout, index: int, children: Children, log: Callable[[str], None]) -> None:
         self._deployment, self._index, self._children, self._log = deployment, index, children, log
         self._servers = [server for server in deployment.servers if server.program.node == index]
         self._vital: list[tuple[Program, subprocess.Popen[str]]] = []

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from eplb.cluster._deployment import Deployment, Program, Server
+from eplb.cluster._deployment import EngineServer, Program, Rollout
 from eplb.cluster._file import DECODER, NO_ROLE, PREFILLER
 
 _STAGES = ("all", "prefill", "decode")
@@ -38,7 +38,7 @@ _SAME_IN_AN_INSTANCE = (
 _KV_ROLES = {PREFILLER: ("prefill", "kv_producer"), DECODER: ("decode", "kv_consumer")}
 
 
-def find_mistakes(deployment: Deployment) -> list[str]:
+def find_mistakes(deployment: Rollout) -> list[str]:
     found = list(deployment.cluster.warnings)
     for node in deployment.cluster.roles.get(NO_ROLE, []):
         found.append(f"node {node}: disaggregated_prefill gives it no role, so the proxy sends it nothing.")
@@ -52,11 +52,11 @@ def find_mistakes(deployment: Deployment) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def _at(server: Server, cause: str, path: str | None = None) -> str:
+def _at(server: EngineServer, cause: str, path: str | None = None) -> str:
     return f"node {server.program.node} ({path or server.template.words_path}): {cause}"
 
 
-def _variables(server: Server) -> Iterator[str]:
+def _variables(server: EngineServer) -> Iterator[str]:
     for unknown in server.unknown:
         effect = "it becomes empty" if unknown.emptied else "the node will not start without it"
         yield _at(server, f"unknown variable ${unknown.name}; {effect}. Define it in envs or export it.", unknown.path)
@@ -64,7 +64,7 @@ def _variables(server: Server) -> Iterator[str]:
         yield _at(server, f"the launcher sets {name}, so this value is ignored.", server.template.env[name].path)
 
 
-def _command(server: Server) -> Iterator[str]:
+def _command(server: EngineServer) -> Iterator[str]:
     words = server.template.words
     if re.match(r"\w+=", words[0]) or any(re.fullmatch(r"&&?|\|\|?|;|#|\d?>>?(&\d|/\S+)?|<", word) for word in words):
         yield "it holds shell syntax, but runs without a shell. Put variables in envs, and the rest in a script."
@@ -75,7 +75,7 @@ def _command(server: Server) -> Iterator[str]:
         yield "--host is loopback, so no other node can reach this server. Use 0.0.0.0 or $LOCAL_IP."
 
 
-def _json(server: Server, flag: str) -> dict[str, Any] | None:
+def _json(server: EngineServer, flag: str) -> dict[str, Any] | None:
     try:
         value = json.loads(server.command.flags.get(flag, "{}"))
     except (ValueError, RecursionError):
@@ -83,7 +83,7 @@ def _json(server: Server, flag: str) -> dict[str, Any] | None:
     return value if isinstance(value, dict) else None
 
 
-def _eplb_keys(server: Server) -> Iterator[str]:
+def _eplb_keys(server: EngineServer) -> Iterator[str]:
     config = _json(server, "--additional-config") or {}
     inner = config.get("eplb_config", {})
     if not isinstance(inner, dict):
@@ -112,7 +112,7 @@ def _eplb_keys(server: Server) -> Iterator[str]:
             yield "dynamic_eplb needs --enable-expert-parallel."
 
 
-def _kv_transfer(server: Server, deployment: Deployment) -> Iterator[str]:
+def _kv_transfer(server: EngineServer, deployment: Rollout) -> Iterator[str]:
     config = _json(server, "--kv-transfer-config")
     if not config or server.role not in _KV_ROLES:
         return
@@ -128,7 +128,7 @@ def _kv_transfer(server: Server, deployment: Deployment) -> Iterator[str]:
                 yield f"--kv-transfer-config has {side}.{key} {stated[key]}, but the {role}s' {flag} is {min(real)}."
 
 
-def _instance(instance: list[Server], deployment: Deployment) -> Iterator[str]:
+def _instance(instance: list[EngineServer], deployment: Rollout) -> Iterator[str]:
     leader = instance[0]
     node, host = leader.program.node, leader.program.env["LOCAL_IP"]
     spans_nodes = any(server.program.node != node for server in instance)
@@ -162,7 +162,7 @@ def _instance(instance: list[Server], deployment: Deployment) -> Iterator[str]:
             yield _at(leader, f"{cause} Check the sizes and start ranks.")
 
 
-def _devices(deployment: Deployment) -> Iterator[str]:
+def _devices(deployment: Rollout) -> Iterator[str]:
     available = deployment.cluster.devices_per_node
     for node in range(deployment.cluster.nodes):
         servers = [server for server in deployment.servers if server.program.node == node]
@@ -176,7 +176,7 @@ def _devices(deployment: Deployment) -> Iterator[str]:
                     yield _at(server, f"its parallel sizes use {count} devices, but {name} shows {shown}.")
 
 
-def _ports(deployment: Deployment) -> Iterator[str]:
+def _ports(deployment: Rollout) -> Iterator[str]:
     programs = [deployment.proxy, deployment.scheduler, deployment.pool, *(s.program for s in deployment.servers)]
     owners: dict[tuple[str, int | None], Program] = {}
     reported = set()

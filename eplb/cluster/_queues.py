@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
-from eplb._errors import InvalidArgumentError
-from eplb._priorities import LEVELS
 from eplb.cluster._traffic import Domain
+from eplb.core import LEVELS, InvalidArgumentError
 
 Queues = list[list[Domain]]
 

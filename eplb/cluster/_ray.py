@@ -13,8 +13,8 @@ from unittest import mock
 
 import psutil
 
-from eplb._errors import InvalidArgumentError
 from eplb.cluster._hosts import host_problem
+from eplb.core import InvalidArgumentError
 
 ACCELERATORS = {"cuda": "GPU", "npu": "NPU"}
 _SMALLEST_STORE = 80 << 20

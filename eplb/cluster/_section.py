@@ -8,13 +8,13 @@ from typing import Any, NoReturn
 
 import yaml
 
-from eplb._errors import FormatError
-from eplb.formats._source import read_content
+from eplb.core import FormatError
+from eplb.formats import read_content
 
 _LARGEST_FILE = 1 << 20
 
 
-class _Loader(yaml.SafeLoader):
+class _TextLoader(yaml.SafeLoader):
     """YAML 1.1 turns `010` into 8, `1.10` into 1.1 and `off` into false, which would change a variable's value."""
 
     def construct_spelled(self, node: yaml.ScalarNode) -> Any:
@@ -45,7 +45,7 @@ class _Loader(yaml.SafeLoader):
 
 
 for _tag in ("bool", "int", "float", "timestamp", "value"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_spelled)
+    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", _TextLoader.construct_spelled)
 
 
 def read_text(path: Path) -> str:
@@ -67,7 +67,7 @@ class Section:
         """The file, and those of its top-level keys that define an anchor."""
         text = read_text(path)
         try:
-            value = yaml.load(text, _Loader)
+            value = yaml.load(text, _TextLoader)
         except yaml.MarkedYAMLError as error:
             # Not the error's own text: it quotes the line, which may hold a secret.
             line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""

@@ -5,12 +5,12 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from eplb.cluster._deployment import Deployment, Program
+from eplb.cluster._deployment import Program, Rollout
 from eplb.cluster._mistakes import find_mistakes
 from eplb.cluster._secrets import Secrets
 
 
-def secrets_of(deployment: Deployment) -> Secrets:
+def secrets_of(deployment: Rollout) -> Secrets:
     secrets = Secrets()
     secrets.learn(os.environ)
     for program in filter(None, (deployment.scheduler, *(server.program for server in deployment.servers))):
@@ -18,7 +18,7 @@ def secrets_of(deployment: Deployment) -> Secrets:
     return secrets
 
 
-def summarise(deployment: Deployment, secrets: Secrets, only: int | None = None) -> dict[str, Any]:
+def summarise(deployment: Rollout, secrets: Secrets, only: int | None = None) -> dict[str, Any]:
     """Of every node, or of the node `only`."""
 
     def service(program: Program | None) -> dict[str, Any] | None:

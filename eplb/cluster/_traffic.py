@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from eplb._errors import InvalidArgumentError
-from eplb._model import ModelShape
+from eplb.core import InvalidArgumentError, ModelShape
 
 MAX_RANKS = 1 << 16
 _TOKEN_COUNT_BYTES = 4

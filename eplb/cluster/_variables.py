@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from eplb._errors import FormatError
+from eplb.core import FormatError
 
 _REFERENCE = re.compile(r"\$(?:(?P<dollar>\$)|(?P<bare>[A-Za-z_]\w*)|\{(?P<braced>[^{}]*)\})", re.ASCII)
 _LONGEST_VALUE = 1 << 17  # Linux takes no longer argument or variable

@@ -1,5 +1,32 @@
 """Load and placement files."""
 
-from eplb.formats._load import read_load
+from eplb.formats._bandwidth import (
+    parse_bandwidth as parse_bandwidth,
+    parse_bytes as parse_bytes,
+    write_bandwidth as write_bandwidth,
+)
+from eplb.formats._engines import Placement as Placement
+from eplb.formats._load import read_load, read_trace as read_trace
+from eplb.formats._native import (
+    read_layout as read_layout,
+    write_layout as write_layout,
+    write_recording as write_recording,
+)
+from eplb.formats._placement import (
+    FLAT_FORMATS as FLAT_FORMATS,
+    read_placement as read_placement,
+    write_placement as write_placement,
+)
+from eplb.formats._source import (
+    check_version as check_version,
+    is_json as is_json,
+    parse_json as parse_json,
+    read_content as read_content,
+    reading as reading,
+)
+from eplb.formats._topk import TOKENS_PER_STEP as TOKENS_PER_STEP
+from eplb.formats._trace import join as join, moe_layers as moe_layers
+from eplb.formats._yaml import parse_yaml as parse_yaml
 
+# Public. The other names above are for eplb's own packages.
 __all__ = ["read_load"]

@@ -6,8 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from eplb._atomic import atomic_write
-from eplb._errors import FormatError, InvalidArgumentError
+from eplb.core import FormatError, InvalidArgumentError, atomic_write
 from eplb.formats._source import check_version, read_object, reading
 
 BANDWIDTH_VERSION = 1

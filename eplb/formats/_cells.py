@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from eplb._errors import FormatError
+from eplb.core import FormatError
 from eplb.formats._source import MAX_COUNTS, check_shape
 
 DELIMITERS = ",;\t| "

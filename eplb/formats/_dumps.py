@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from eplb._errors import FormatError
+from eplb.core import FormatError
 from eplb.formats._source import as_count, as_counts, as_ids, check_bytes, check_shape, read_object
 from eplb.formats._trace import Trace, add_by_pass, zero_load
 

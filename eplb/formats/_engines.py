@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from eplb._errors import FormatError
+from eplb.core import FormatError
 from eplb.formats._source import as_count, as_ids, check_shape
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from eplb._errors import FormatError, InvalidArgumentError
+from eplb.core import FormatError, InvalidArgumentError
 from eplb.formats._dumps import read_passes, read_ring, read_statistics
 from eplb.formats._native import RECORDING_VERSION
 from eplb.formats._placement import is_placement

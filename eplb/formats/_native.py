@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from eplb._atomic import atomic_write
-from eplb._errors import FormatError, InvalidArgumentError
-from eplb._layout import check_layout
+from eplb.core import FormatError, InvalidArgumentError, atomic_write, check_layout
 from eplb.formats._source import as_count, as_ids, check_version, read_object, reading
 
 RECORDING_VERSION = 1

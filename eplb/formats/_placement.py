@@ -8,10 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from eplb._atomic import atomic_write
-from eplb._errors import FormatError, InvalidArgumentError
-from eplb._layout import check_layout
-from eplb._model import ModelShape
+from eplb.core import FormatError, InvalidArgumentError, ModelShape, atomic_write, check_layout
 from eplb.formats import _engines as engines
 from eplb.formats._engines import Placement
 from eplb.formats._native import LAYOUT_FORMAT, decode_layout, encode_layout

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from eplb._errors import FormatError, InvalidArgumentError
+from eplb.core import FormatError, InvalidArgumentError
 
 # A recording of 1,000 steps x 61 layers x 256 experts is 62 MB and 16 million counts.
 MAX_BYTES = 1 << 30

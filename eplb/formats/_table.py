@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from eplb._errors import FormatError
+from eplb.core import FormatError
 from eplb.formats._cells import DELIMITERS, Cells, is_number, label_number, split_rows, tidy
 from eplb.formats._source import check_shape
 from eplb.formats._trace import Trace, guessed_experts, zero_load

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from eplb._errors import FormatError
+from eplb.core import FormatError
 from eplb.formats._source import MAX_COUNTS, as_count, as_ids
 from eplb.formats._trace import Trace, guessed_experts, zero_load
 

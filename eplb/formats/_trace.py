@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from eplb._errors import FormatError, InvalidArgumentError
-from eplb._model import ModelShape
+from eplb.core import FormatError, InvalidArgumentError, ModelShape
 from eplb.formats._source import check_shape
 
 MAX_LAYERS = 4096

@@ -4,7 +4,7 @@ from typing import Any
 
 import yaml
 
-from eplb._errors import FormatError
+from eplb.core import FormatError
 from eplb.formats._source import check_bytes, unique_keys
 
 MAX_YAML_BYTES = 16 << 20

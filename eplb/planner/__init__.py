@@ -1,8 +1,22 @@
 """Arrays in, layouts out. Uses numpy and numba, never torch."""
 
-from eplb.planner._deepseek import rebalance_experts
+from eplb.planner._deepseek import rebalance_experts, slot_tables
+from eplb.planner._measure import least_peak
+from eplb.planner._options import resolve
 from eplb.planner._plan import Plan
-from eplb.planner._planner import Planner
-from eplb.planner._split import split
+from eplb.planner._planner import Planner, warm_up
+from eplb.planner._shares import share_out
+from eplb.planner._split import split, split_layer
 
-__all__ = ["Plan", "Planner", "rebalance_experts", "split"]
+__all__ = [
+    "Plan",
+    "Planner",
+    "least_peak",
+    "rebalance_experts",
+    "resolve",
+    "share_out",
+    "slot_tables",
+    "split",
+    "split_layer",
+    "warm_up",
+]

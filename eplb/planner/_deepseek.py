@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from eplb._errors import InvalidArgumentError
-from eplb._layout import check_load, replica_counts
+from eplb.core import InvalidArgumentError, check_load, replica_counts
 from eplb.planner._options import check_whole
 from eplb.planner._planner import Planner
 

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from eplb._layout import replica_counts
+from eplb.core import replica_counts
 from eplb.planner._forecast import Forecast
 from eplb.planner._jit import kernel
 from eplb.planner._layer import UNLIMITED, Layer

@@ -10,14 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from eplb._errors import InvalidArgumentError
-from eplb._layout import check_fit
+from eplb.core import InvalidArgumentError, check_fit
 
 Pin = int | Sequence[int] | str
 
 
 @dataclass(eq=False)
-class Options:
+class PlannerOptions:
     ranks: int
     slots_per_rank: int
     nodes: int = 1
@@ -36,42 +35,44 @@ class Options:
     wake_cost: float = 0.0
 
     def __post_init__(self) -> None:
-        self._check()
+        _check(self)
 
-    def _check(self) -> None:
-        for name in ("ranks", "slots_per_rank", "nodes", "groups"):
-            check_whole(name, getattr(self, name), 1)
-        for name in ("max_moves", "max_moves_per_rank", "slot_budget"):
-            if getattr(self, name) is not None:
-                check_whole(name, getattr(self, name), 0)
-        for name, least in (("min_gain", 0), ("move_cost", 0), ("cross_node_cost", 1), ("wake_cost", 0)):
-            value = getattr(self, name)
-            if not (isinstance(value, numbers.Real) and least <= float(value) < math.inf):
-                raise InvalidArgumentError(f"{name} is {value!r}; expected a finite number, {least} or more.")
-        if self.nodes > self.ranks:
-            raise InvalidArgumentError(f"{self.nodes} nodes is more than the {self.ranks} ranks. Use fewer nodes.")
-        if self.group_locality not in (None, True, False):
-            raise InvalidArgumentError(f"group_locality is {self.group_locality!r}; expected True, False or None.")
-        if self.pinned is not None and not isinstance(self.pinned, Mapping):
-            raise InvalidArgumentError(f"pinned is {self.pinned!r}; expected a dict such as {{7: 0, (3, 9): 'all'}}.")
-        self._speeds()
 
-    def _speeds(self) -> np.ndarray:
-        """`[ranks]`, zero for those that are down."""
-        try:
-            speed = np.ones(self.ranks) if self.rank_speed is None else np.array(self.rank_speed, np.float64)
-            usable = speed.shape == (self.ranks,) and 0 < speed.min() <= speed.max() < 1e3 * speed.min()
-        except (TypeError, ValueError):
-            usable = False
-        if not usable:
-            raise InvalidArgumentError(
-                f"rank_speed must be {self.ranks} positive numbers within a factor of 1000 of each other. "
-                "Name a rank that does no work in down_ranks."
-            )
-        speed[_rank_list("down_ranks", self.down_ranks, self.ranks)] = 0
-        if not speed.any():
-            raise InvalidArgumentError("every rank is in down_ranks. At least one must be up.")
-        return speed
+def _check(options: PlannerOptions) -> None:
+    for name in ("ranks", "slots_per_rank", "nodes", "groups"):
+        check_whole(name, getattr(options, name), 1)
+    for name in ("max_moves", "max_moves_per_rank", "slot_budget"):
+        if getattr(options, name) is not None:
+            check_whole(name, getattr(options, name), 0)
+    for name, least in (("min_gain", 0), ("move_cost", 0), ("cross_node_cost", 1), ("wake_cost", 0)):
+        value = getattr(options, name)
+        if not (isinstance(value, numbers.Real) and least <= float(value) < math.inf):
+            raise InvalidArgumentError(f"{name} is {value!r}; expected a finite number, {least} or more.")
+    if options.nodes > options.ranks:
+        raise InvalidArgumentError(f"{options.nodes} nodes is more than the {options.ranks} ranks. Use fewer nodes.")
+    if options.group_locality not in (None, True, False):
+        raise InvalidArgumentError(f"group_locality is {options.group_locality!r}; expected True, False or None.")
+    if options.pinned is not None and not isinstance(options.pinned, Mapping):
+        raise InvalidArgumentError(f"pinned is {options.pinned!r}; expected a dict such as {{7: 0, (3, 9): 'all'}}.")
+    _speeds(options)
+
+
+def _speeds(options: PlannerOptions) -> np.ndarray:
+    """`[ranks]`, zero for those that are down."""
+    try:
+        speed = np.ones(options.ranks) if options.rank_speed is None else np.array(options.rank_speed, np.float64)
+        usable = speed.shape == (options.ranks,) and 0 < speed.min() <= speed.max() < 1e3 * speed.min()
+    except (TypeError, ValueError):
+        usable = False
+    if not usable:
+        raise InvalidArgumentError(
+            f"rank_speed must be {options.ranks} positive numbers within a factor of 1000 of each other. "
+            "Name a rank that does no work in down_ranks."
+        )
+    speed[_rank_list("down_ranks", options.down_ranks, options.ranks)] = 0
+    if not speed.any():
+        raise InvalidArgumentError("every rank is in down_ranks. At least one must be up.")
+    return speed
 
 
 @dataclass(frozen=True)
@@ -105,9 +106,9 @@ def check_whole(name: str, value: object, least: int, below: float = math.inf) -
         raise InvalidArgumentError(f"{name} is {value!r}; expected a whole number, {expected}.")
 
 
-def resolve(options: Options, layers: int, experts: int) -> Site:
-    options._check()  # they may have changed since the last plan
-    speed = options._speeds()
+def resolve(options: PlannerOptions, layers: int, experts: int) -> Site:
+    _check(options)  # they may have changed since the last plan
+    speed = _speeds(options)
     up = np.flatnonzero(speed)
     slots = options.slots_per_rank if options.slot_budget is None else min(options.slots_per_rank, experts)
     check_fit(experts, len(up), slots)
@@ -164,7 +165,7 @@ def _rank_list(name: str, ranks: Any, count: int) -> list[int]:
     return listed
 
 
-def _pins(options: Options, layers: int, experts: int, up: np.ndarray) -> dict[int, list[tuple[int, int]]]:
+def _pins(options: PlannerOptions, layers: int, experts: int, up: np.ndarray) -> dict[int, list[tuple[int, int]]]:
     """A pin to a rank that is down lapses, so that the expert is still served."""
     pins: dict[int, set[tuple[int, int]]] = {}
     for key, where in (options.pinned or {}).items():

@@ -5,17 +5,16 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike
 
-from eplb._errors import InvalidArgumentError
-from eplb._layout import check_load, contiguous_layout, replica_counts
+from eplb.core import InvalidArgumentError, check_load, contiguous_layout, replica_counts
 from eplb.planner._forecast import Forecast
 from eplb.planner._measure import balance_at, least_peak, peak_time, with_wakes
 from eplb.planner._model import Model, moves, return_to_slots
-from eplb.planner._options import Options, resolve
+from eplb.planner._options import PlannerOptions, resolve
 from eplb.planner._plan import Plan
 
 
 @dataclass(eq=False)
-class Planner(Options):
+class Planner(PlannerOptions):
     """Plans the layouts of one job, and remembers its earlier windows.
 
     The options are attributes, and may change between plans. `copy.deepcopy` is cheap, and allows a dry run.

@@ -3,8 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from eplb._errors import InvalidArgumentError
-from eplb._layout import check_layout, check_load
+from eplb.core import InvalidArgumentError, check_layout, check_load
 from eplb.planner._jit import kernel
 
 

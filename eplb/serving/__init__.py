@@ -1,1 +1,22 @@
 """Private: the small engine behind `eplb run`."""
+
+from eplb.serving._config import RunConfig
+from eplb.serving._display import show_summary, showing_progress
+from eplb.serving._processes import RankProcesses
+from eplb.serving._prompts import read_prompts
+from eplb.serving._ray import RayRanks, launch_on_ray
+from eplb.serving._spawn import check_model, join_torchrun, launch
+
+__all__ = [
+    "RankError",
+    "RankProcesses",
+    "RayRanks",
+    "RunConfig",
+    "check_model",
+    "join_torchrun",
+    "launch",
+    "launch_on_ray",
+    "read_prompts",
+    "show_summary",
+    "showing_progress",
+]

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from eplb._errors import InvalidArgumentError, check_choice
-from eplb._protocol import MODES
+from eplb.core import InvalidArgumentError, check_choice
+from eplb.wire import MODES
 
 BUILT_IN_EXPERTS = 32
 

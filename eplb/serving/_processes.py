@@ -13,7 +13,7 @@ from contextlib import suppress
 from pkgutil import resolve_name
 from typing import IO, Any
 
-from eplb._errors import EplbError, RankError
+from eplb.core import EplbError, RankError
 
 # The parent's path, or a checkout in the working directory could shadow the installed package.
 # Ctrl-C is for the parent, which then stops the ranks.
@@ -112,7 +112,7 @@ def rank_main() -> None:
     parent = threading.Thread(target=follow_parent, daemon=True)
     parent.start()
     try:
-        from eplb.serving._world import bound_store, joined
+        from eplb.serving.rank import bound_store, joined
 
         order = json.loads(orders.get())
         rank, ranks = order["rank"], order["ranks"]

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from eplb._errors import FormatError
+from eplb.core import FormatError
 
 _LIMIT = 2**30
 

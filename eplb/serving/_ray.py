@@ -13,19 +13,16 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from eplb._atomic import atomic_write
-from eplb._errors import EplbError
-from eplb.cluster._hosts import identify
-from eplb.cluster._ray import ACCELERATORS, connected, reserved
+from eplb.cluster import ACCELERATORS, connected, identify, reserved
+from eplb.core import EplbError, RankError, atomic_write
 from eplb.serving._config import RunConfig
-from eplb.serving._processes import RankError
 from eplb.serving._spawn import Progress, rank_entry
 
 # An actor has its node's environment, so the settings that shape a run are carried over from here.
 _CARRIED = ("EPLB_QOS_", "QOS_", "EPLB_TLS_CA")
 
 
-def launch(config: RunConfig, address: str | None, key: str | None, progress: Progress) -> dict[str, Any]:
+def launch_on_ray(config: RunConfig, address: str | None, key: str | None, progress: Progress) -> dict[str, Any]:
     """`key` is for `config.scheduler`; a scheduler actor gets a random one."""
     if config.model and Path(config.model).exists():
         config = replace(config, model=str(Path(config.model).resolve()))
@@ -157,7 +154,7 @@ class _Rank:
     def run(
         self, entry: str, arguments: dict[str, Any], device: str, rank: int, ranks: int, address: tuple[str, int]
     ) -> tuple[str, Any]:
-        from eplb.serving._world import bound_store, joined
+        from eplb.serving.rank import bound_store, joined
 
         # Neither is closed: leaving early would break the collectives of ranks that are still at work.
         self._open = ExitStack()
@@ -173,8 +170,7 @@ class _Rank:
 
 class _Scheduler:
     def __init__(self, address: tuple[str, int], key: str) -> None:
-        from eplb.scheduler._daemon import Daemon, prepare_process
-        from eplb.scheduler._options import Options
+        from eplb.scheduler import Daemon, Options, prepare_process
 
         prepare_process()
         self._daemon = Daemon(address, key.encode(), Options.from_keywords({}))

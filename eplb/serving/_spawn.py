@@ -7,8 +7,7 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
-from eplb._errors import InvalidArgumentError
-from eplb._layout import slots_per_rank
+from eplb.core import InvalidArgumentError, slots_per_rank
 from eplb.scheduler import start_scheduler
 from eplb.serving._config import BUILT_IN_EXPERTS, RunConfig
 from eplb.serving._processes import RankProcesses
@@ -19,10 +18,9 @@ Progress = Callable[[dict[str, Any]], None]
 def check_model(config: RunConfig) -> None:
     """Refuse what cannot work before any rank starts, and download the weights once rather than on each rank."""
     if config.model:
-        from eplb.integrations._checkpoint import checkpoint_files, empty_model
-        from eplb.integrations.transformers import _experts_modules
+        from eplb.integrations.transformers import checkpoint_files, empty_model, experts_modules
 
-        counts = {len(module.down_proj) for module in _experts_modules(empty_model(config.model)).values()}
+        counts = {len(module.down_proj) for module in experts_modules(empty_model(config.model)).values()}
     else:
         counts = {BUILT_IN_EXPERTS}
     for experts in counts if config.ranks > 1 else ():
@@ -34,7 +32,7 @@ def check_model(config: RunConfig) -> None:
 
 
 def rank_entry(config: dict[str, Any], scheduler: str | None, key: str | None, progress: Progress) -> dict[str, Any]:
-    from eplb.serving._rank import serve
+    from eplb.serving.rank import serve
 
     return serve(RunConfig(**config), scheduler, key, progress)
 
@@ -54,9 +52,8 @@ def launch(config: RunConfig, key: str | None, progress: Progress) -> dict[str, 
 
 
 def join_torchrun(config: RunConfig, key: str | None, progress: Progress) -> dict[str, Any]:
-    from eplb.serving._rank import serve
-    from eplb.serving._world import joined
-    from eplb.worker._groups import HostGroup
+    from eplb.serving.rank import joined, serve
+    from eplb.worker.agree import Membership
 
     def embed() -> tuple[str, str] | None:
         if group.rank:
@@ -68,7 +65,7 @@ def join_torchrun(config: RunConfig, key: str | None, progress: Progress) -> dic
     with joined(config.device, int(os.environ["RANK"]), config.ranks), ExitStack() as stack:
         address = config.scheduler
         if config.balance and not address:
-            group = HostGroup(None, timeout=600)
+            group = Membership(None, timeout=600)
             address, key = group.gather(group.together(embed))[0]
         return serve(config, address, key, progress)
 

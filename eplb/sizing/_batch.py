@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from eplb.sizing._estimate import Estimate, Experts, estimate
+from eplb.sizing._estimate import Estimate, ExpertWork, estimate
 from eplb.sizing._imbalance import Skew
 from eplb.sizing._network import Amount
 from eplb.sizing._parallel import Deployment
@@ -113,14 +113,14 @@ def _coarse(least: int, most: int) -> np.ndarray:
     return np.unique(np.geomspace(least, most, _GRID).round().astype(np.int64))
 
 
-def _stack(choices: Sequence[Choice]) -> Experts:
+def _stack(choices: Sequence[Choice]) -> ExpertWork:
     """Three lines for each choice: balanced, unbalanced and perfect."""
     lines = [
         (choice.spare_slots, prefill.excess, decode.excess)
         for choice in choices
         for prefill, decode in (choice.balanced, choice.unbalanced or choice.balanced, (Skew(), Skew()))
     ]
-    return Experts(*np.array(lines, dtype=float).T[..., None])
+    return ExpertWork(*np.array(lines, dtype=float).T[..., None])
 
 
 def _score(result: Estimate, phase: Phase, batch: np.ndarray) -> np.ndarray:

@@ -7,9 +7,8 @@ from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from eplb._errors import FormatError, InvalidArgumentError
-from eplb.formats._source import check_version, read_content, reading
-from eplb.formats._yaml import parse_yaml
+from eplb.core import FormatError, InvalidArgumentError
+from eplb.formats import check_version, parse_yaml, read_content, reading
 
 PROFILE_VERSION = 1
 
@@ -19,7 +18,7 @@ _MAY_BE_ZERO = ("node_latency_us", "network_latency_us", "kernel_us", "overlap",
 
 
 @dataclass(frozen=True)
-class Device:
+class DeviceProfile:
     """Peaks are dense, and bandwidths are one-way and per device. The names are the keys of a profile."""
 
     name: str
@@ -56,7 +55,7 @@ def device_names() -> list[str]:
     return _names("devices")
 
 
-def read_device(name_or_path: str) -> Device:
+def read_device(name_or_path: str) -> DeviceProfile:
     name = name_or_path.lower()
     if name in device_names():
         path = _DATA / "devices" / f"{name}.yaml"
@@ -106,13 +105,13 @@ def _mapping(path: Path) -> dict[str, Any]:
     return {str(key): value for key, value in values.items()}
 
 
-def _check(values: dict[str, Any]) -> Device:
-    known = {field.name: field for field in fields(Device)}
+def _check(values: dict[str, Any]) -> DeviceProfile:
+    known = {field.name: field for field in fields(DeviceProfile)}
     if unknown := sorted(values.keys() - known.keys()):
         raise FormatError(f"unknown key {unknown[0]!r}. The keys are version, base, family, {', '.join(known)}.")
     if missing := [key for key, field in known.items() if field.default is MISSING and key not in values]:
         raise FormatError(f"it lacks {', '.join(missing)}. Add them, or start from a profile with `base: h100`.")
-    return Device(**{key: _parse(key, value, known[key].type) for key, value in values.items()})
+    return DeviceProfile(**{key: _parse(key, value, known[key].type) for key, value in values.items()})
 
 
 def _parse(key: str, value: Any, kind: Any) -> Any:

@@ -13,7 +13,7 @@ from eplb.sizing._step import Seconds, Step, step_seconds
 
 
 @dataclass(frozen=True)
-class Experts:
+class ExpertWork:
     """The spare slots of each rank, and the busiest rank's systematic excess in each kind of step."""
 
     spare_slots: Amount = 0
@@ -36,7 +36,7 @@ class Estimate:
         return np.asarray(reduce(np.logical_and, (needed <= allowed for needed, allowed in self.needs.values())))
 
 
-def estimate(deployment: Deployment, phase: Phase, batch: np.ndarray, experts: Experts) -> Estimate:
+def estimate(deployment: Deployment, phase: Phase, batch: np.ndarray, experts: ExpertWork) -> Estimate:
     """`batch` is the requests that one DP replica holds at a time, in a closed loop: each that ends is replaced."""
     settings = deployment.settings
     slots, serving = deployment.least_slots + experts.spare_slots, settings.serving_ms / 1e3

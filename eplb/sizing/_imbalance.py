@@ -12,9 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from eplb._errors import InvalidArgumentError
-from eplb._layout import contiguous_layout, mean_over_peak, rank_load
-from eplb._model import ModelShape
+from eplb.core import InvalidArgumentError, ModelShape, contiguous_layout, mean_over_peak, rank_load
 from eplb.sizing._network import Amount
 
 # How far an expert's load strays from what a stock balancer planned for, as a share of the mean load. The first is

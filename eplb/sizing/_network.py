@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from eplb.sizing._device import Device
+from eplb.sizing._device import DeviceProfile
 
 Amount = np.ndarray | float
 
@@ -15,7 +15,7 @@ Amount = np.ndarray | float
 class Group:
     """`size` ranks, each `stride` devices after the last. Such groups tile an instance of `devices`."""
 
-    device: Device
+    device: DeviceProfile
     devices: int
     size: int
     stride: int = 1

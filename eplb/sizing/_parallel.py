@@ -4,10 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from eplb._errors import InvalidArgumentError
-from eplb._layout import slots_per_rank
-from eplb._model import ModelShape
-from eplb.sizing._device import Device
+from eplb.core import InvalidArgumentError, ModelShape, slots_per_rank
+from eplb.sizing._device import DeviceProfile
 from eplb.sizing._settings import Settings
 
 
@@ -54,7 +52,7 @@ class Parallel:
 @dataclass(frozen=True)
 class Deployment:
     model: ModelShape
-    device: Device
+    device: DeviceProfile
     settings: Settings
     parallel: Parallel
 

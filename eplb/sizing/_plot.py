@@ -3,8 +3,7 @@
 from importlib.util import find_spec
 from pathlib import Path
 
-from eplb._atomic import atomic_write, check_writable
-from eplb._errors import InvalidArgumentError
+from eplb.core import InvalidArgumentError, atomic_write, check_writable
 from eplb.sizing._batch import Row
 from eplb.sizing._settings import Settings
 

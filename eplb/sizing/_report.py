@@ -12,7 +12,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from eplb._atomic import atomic_write
+from eplb.core import atomic_write
 from eplb.sizing._batch import Row
 from eplb.sizing._search import Answer, Question, why_nothing_fits
 from eplb.sizing._step import PARTS

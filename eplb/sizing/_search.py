@@ -7,10 +7,9 @@ from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
 from multiprocessing import get_context
 
-from eplb._errors import InvalidArgumentError
-from eplb._model import ModelShape
+from eplb.core import InvalidArgumentError, ModelShape
 from eplb.sizing._batch import Choice, Row, best_row, distance, every_batch, identity, rejection
-from eplb.sizing._device import Device
+from eplb.sizing._device import DeviceProfile
 from eplb.sizing._estimate import memory_of
 from eplb.sizing._imbalance import DECODE_DRIFT, PREFILL_DRIFT, RecordedLoad, Skew, drift_excess
 from eplb.sizing._parallel import Deployment, Sizes
@@ -27,7 +26,7 @@ _NEGLIGIBLE_EXCESS = 0.01
 @dataclass(frozen=True)
 class Question:
     model: ModelShape
-    devices: Sequence[Device]
+    devices: Sequence[DeviceProfile]
     instances: Mapping[Phase, int]  # the phases to size, and the devices of one instance of each
     settings: Settings
     sizes: Sizes = field(default_factory=Sizes)

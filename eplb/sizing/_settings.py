@@ -5,8 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from eplb._errors import InvalidArgumentError
-from eplb._model import ModelShape
+from eplb.core import InvalidArgumentError, ModelShape
 
 Phase = Literal["aggregated", "prefill", "decode"]
 

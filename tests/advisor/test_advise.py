@@ -11,9 +11,9 @@ from load_files import save_npz, save_sglang_json, skewed_load
 from model_configs import QWEN3_30B, write_config
 
 import eplb
-from eplb._layout import contiguous_layout
 from eplb.advisor import _report
 from eplb.advisor._replay import Replay
+from eplb.core._layout import contiguous_layout
 
 STEADY = skewed_load(steps=40)
 SHIFTING = np.concatenate([skewed_load(steps=20, seed=seed) for seed in range(3)])

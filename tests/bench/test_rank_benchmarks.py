@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from eplb._layout import rank_load
 from eplb.bench._speedup import _EXPERTS_PER_RANK, _popularity
+from eplb.core._layout import rank_load
 from eplb.worker import start_layout
 
 

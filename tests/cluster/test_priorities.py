@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from eplb import EplbError
-from eplb._priorities import parse_schedule, priorities
 from eplb.cluster import group_options
+from eplb.core._priorities import parse_schedule, priorities
 
 
 @pytest.fixture(autouse=True)

@@ -1,11 +1,10 @@
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from load_files import as_csv, long_rows, skewed_load, wide_rows
 
 from eplb import EplbError
-from eplb._errors import FormatError
+from eplb.core._errors import FormatError
 from eplb.formats import read_load
 
 LOAD = skewed_load(steps=2, layers=3, experts=6, tokens=9000)

@@ -32,7 +32,7 @@ def test_logits_match_the_unsharded_model_while_experts_move(kind, mode):
         expected = whole(tokens).logits
         with attach(model, group=group, vote_every=1, self_test=lambda: model(tokens)) as balancer:
             layout = random_layout((len(dispatchers), 3, 4), 8, seed=1)
-            balancer._inbox.put(TaskPayload(TaskType.UPDATE_LAYOUT, data={"layout": layout, "base_version": 0}))
+            balancer.inbox.put(TaskPayload(TaskType.UPDATE_LAYOUT, data={"layout": layout, "base_version": 0}))
             while not balancer.status()["plans_committed"]:
                 torch.testing.assert_close(model(tokens).logits, expected, atol=1e-4, rtol=0)
                 balancer.step()
@@ -70,7 +70,7 @@ def test_padding_is_never_counted(mode, skip_padding):
         model = parallelize(copy.deepcopy(whole), group=group, mode=mode, skip_padding=skip_padding)
         tokens, mask = tokens_of(0), torch.tensor([[1, 1, 1, 1, 1], [0, 0, 0, 1, 1]])
         with attach(model, group=group, interval=1) as balancer:
-            balancer._daemon.upload_queue = uploads = queue.Queue()
+            balancer.daemon.upload_queue = uploads = queue.Queue()
             served, expected = (m(tokens, attention_mask=mask).logits for m in (model, whole))
             balancer.step()
             assert np.all(uploads.get(timeout=60).total.sum(1) == 7 * 2 * (2 if mode == "ag" else 1))

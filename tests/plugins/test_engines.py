@@ -13,7 +13,7 @@ from engine_wheels import importing
 from load_files import save_npz, skewed_load
 
 import eplb
-from eplb._layout import arrivals
+from eplb.core._layout import arrivals
 from eplb.formats._placement import read_placement
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(900)]

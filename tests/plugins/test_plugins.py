@@ -15,7 +15,7 @@ import torch
 from load_files import skewed_load
 
 import eplb
-from eplb._layout import arrivals, check_layout
+from eplb.core._layout import arrivals, check_layout
 from eplb.integrations import sglang, vllm
 
 LOAD = torch.tensor(skewed_load(steps=6))
@@ -163,7 +163,7 @@ def test_bad_variable_is_refused_at_start_up(fake_vllm, monkeypatch):
 
 def test_another_process_makes_the_same_plan(fake_vllm):
     code = (
-        "import torch; from eplb.integrations._policy import Policy;"
+        "import torch; from eplb.integrations.plugin._policy import Policy;"
         f"load, live = torch.tensor({LOAD.sum(0).tolist()}), torch.tensor({START.tolist()});"
         "print(Policy('vllm').plan(load, 4, 5, 1, 1, live).ravel().tolist())"
     )

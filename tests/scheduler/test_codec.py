@@ -6,16 +6,15 @@ from dataclasses import fields
 import msgpack
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from hypothesis.extra import numpy as npst
 from scheduler_kit import Engine
 
-from eplb._codec import decode, encode, preencode
-from eplb._errors import ProtocolError
-from eplb._protocol import MAX_FRAME_BYTES, Fault, Report, TaskPayload, TaskType
+from eplb.core._errors import ProtocolError
 from eplb.scheduler._job import Job
 from eplb.scheduler._status import job_status
+from eplb.wire._codec import decode, encode, preencode
+from eplb.wire._protocol import MAX_FRAME_BYTES, Fault, Report, TaskPayload, TaskType
 
 ARRAYS = npst.arrays(
     st.sampled_from(["u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f4", "f8", "?"]),
@@ -34,8 +33,8 @@ def decodes_or_is_refused(frame):
         return
     job = Job(make_planner=object)
     job.receive(0, message, 0.0)
-    assert job.roster.bad_messages or job.roster[0].report or job.roster[0].fault
-    encode(job_status(job, 1.0))
+    assert job.state.roster.bad_messages or job.state.roster[0].report or job.state.roster[0].fault
+    encode(job_status(job.state, 1.0))
 
 
 @given(DATA)

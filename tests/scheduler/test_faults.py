@@ -11,8 +11,8 @@ import pytest
 from fault_ranks import RANKS, ServingRanks
 from scheduler_kit import KEY, SchedulerProcess, eventually
 
-from eplb._transport import parse_address
 from eplb.scheduler import get_manager_client
+from eplb.wire._transport import parse_address
 
 # A real scheduler, except that it dies once rank 0 alone has taken its first plan.
 DIES_BETWEEN_TWO_SENDS = """

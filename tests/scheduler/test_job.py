@@ -7,14 +7,14 @@ import pytest
 from scheduler_kit import EXPERTS, LAYERS, RANKS, SLOTS, STEPS, Engine, eventually, id_of, traffic
 
 import eplb
-from eplb._errors import InvalidArgumentError, SchedulerError
-from eplb._layout import arrivals, interleaved_layout
-from eplb._protocol import Fault
+from eplb.core._errors import InvalidArgumentError, SchedulerError
+from eplb.core._layout import arrivals, interleaved_layout
 from eplb.scheduler._job import Job
-from eplb.scheduler._loop import NewestQueue, Presence, Upload, event_key, serve
+from eplb.scheduler._loop import NewestQueue, Presence, Upload, event_key, run_job
 from eplb.scheduler._options import Options
 from eplb.scheduler._status import job_status
 from eplb.scheduler._windows import MAX_OPEN_WINDOWS
+from eplb.wire._protocol import Fault
 
 
 class Rig(Engine):
@@ -25,12 +25,12 @@ class Rig(Engine):
         self.job = Job("test", Options.from_keywords(options), warm_start=warm_start, make_planner=make_planner)
         self.now = 0.0
         for rank in range(RANKS):
-            self.job.roster.join(rank, RANKS, self.now)
+            self.job.state.roster.join(rank, RANKS, self.now)
 
     def feed(self, reports):
         self.now += 1
         for rank, report in enumerate(reports):
-            self.job.roster[rank].heard = self.now
+            self.job.state.roster.hear(rank, self.now)
             if report is not None:
                 self.job.receive(rank, report, self.now)
         self.job.decide(self.now)
@@ -49,7 +49,7 @@ class Rig(Engine):
 
     @property
     def status(self):
-        return job_status(self.job, self.now)
+        return job_status(self.job.state, self.now)
 
 
 def test_plans_only_when_all_ranks_have_reported_the_same_window():
@@ -98,8 +98,8 @@ def test_window_without_tokens_changes_nothing():
 def test_tokens_count_once_and_idle_samples_are_left_out(mode, copies, kept):
     rig, steps = Rig(), traffic()
     rig.run(steps, mode=mode, samples=np.concatenate([steps[:kept], steps[:1] * 0]))
-    np.testing.assert_allclose(rig.job.window.total, steps.sum(0) * copies)
-    np.testing.assert_allclose(rig.job.window.steps, (steps[:kept] if kept else steps.mean(0)[None]) * copies)
+    np.testing.assert_allclose(rig.job.state.window.total, steps.sum(0) * copies)
+    np.testing.assert_allclose(rig.job.state.window.steps, (steps[:kept] if kept else steps.mean(0)[None]) * copies)
 
 
 def test_waits_while_all_ranks_carry_out_one_plan():
@@ -134,7 +134,7 @@ def test_stale_and_repeated_reports_are_counted_once():
     reports = rig.reports()
     rig.feed(reports[:1])
     assert rig.feed(reports)
-    np.testing.assert_allclose(rig.job.window.total, reports[0].total * RANKS)
+    np.testing.assert_allclose(rig.job.state.window.total, reports[0].total * RANKS)
     assert not rig.feed(reports)
     assert rig.status["stale_reports"] == 1 + RANKS
 
@@ -205,7 +205,7 @@ def test_rank_that_stops_reporting_is_named_and_memory_stays_bounded(caplog):
     for _ in range(50):
         reports = rig.reports()
         assert not rig.feed([*reports[:2], None, reports[3]])
-    assert len(rig.job.windows.open) == MAX_OPEN_WINDOWS
+    assert len(rig.job.state.windows.open) == MAX_OPEN_WINDOWS
     assert rig.status["reason"].startswith("rank 2: not reporting") and not rig.status["healthy"]
     assert caplog.text.count("rank 2: not reporting") == 1
     rig.run()
@@ -216,9 +216,9 @@ def test_frozen_absent_and_failed_ranks_are_told_apart(caplog):
     rig = Rig()
     rig.run()
     rig.now += 60
-    rig.job.roster.leave(1)
+    rig.job.state.roster.leave(1)
     rig.job.receive(2, Fault(2, "out of\nmemory\x1b[0m"), rig.now)
-    rig.job.roster[0].heard = rig.now
+    rig.job.state.roster.hear(0, rig.now)
     assert [rank["state"] for rank in rig.status["ranks"]] == ["ok", "absent", "failed", "silent"]
     assert "rank 2: stopped balancing: out of memory [0m" in caplog.text
 
@@ -235,7 +235,7 @@ def test_restarted_engine_starts_afresh_even_with_another_shape():
     rig = Rig()
     for _ in range(3):
         rig.run()
-    rig.job.roster.leave(2), rig.job.roster.leave(3)
+    rig.job.state.roster.leave(2), rig.job.state.roster.leave(3)
     plan = rig.feed(Engine(ranks=2, instance=2).reports())
     assert plan.data["layout"].shape[1] == 2 and plan.data["base_version"] == 0
     assert rig.status["world_size"] == 2 and rig.status["healthy"]
@@ -363,7 +363,7 @@ def test_serve_loop_works_on_plain_queues_and_plans_on_the_newest_window():
         inbox.put(Presence(rank, True, RANKS))
     for report in [*engine.reports(), *engine.reports(), *engine.reports(version=7)]:
         inbox.put(Upload(report.rank, report))
-    thread = threading.Thread(target=serve, args=(job, inbox, plans.put), daemon=True)
+    thread = threading.Thread(target=run_job, args=(job, inbox, plans.put, id), daemon=True)
     thread.start()
     assert plans.get(timeout=200).data["base_version"] == 7
     inbox.put(None)
@@ -375,7 +375,7 @@ def test_serve_loop_notices_silence_without_an_event(caplog):
     inbox, job = queue.Queue(), Job(options=Options(silent_seconds=0.05))
     inbox.put(Presence(0, True, 1))
     inbox.put(Upload(0, Engine(ranks=2).reports()[0]))
-    threading.Thread(target=serve, args=(job, inbox, None), daemon=True).start()
+    threading.Thread(target=run_job, args=(job, inbox, None, id), daemon=True).start()
     eventually(lambda: "rank 0: connected but silent" in caplog.text)
     inbox.put(None)
 

@@ -14,11 +14,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from scheduler_kit import KEY, RANKS, STEPS, LinkedEngine, SchedulerProcess, eventually, traffic
 
 import eplb
-from eplb._errors import InvalidArgumentError, SchedulerError
-from eplb._layout import arrivals
-from eplb._protocol import Fault
-from eplb._transport import parse_address
+from eplb.core._errors import InvalidArgumentError, SchedulerError
+from eplb.core._layout import arrivals
 from eplb.scheduler import _recorder, get_manager_client, start_scheduler
+from eplb.wire._protocol import Fault
+from eplb.wire._transport import parse_address
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def command(cli):
 
 def report_and_wait(engine, daemon, job="default", **changes):
     engine.report(**changes)
-    eventually(lambda: (window := daemon.jobs.runners[job].job.window) and window.number == engine.window)
+    eventually(lambda: (window := daemon.jobs.runners[job].job.state.window) and window.number == engine.window)
     daemon.jobs.runners[job].ask(lambda job, now: None)
 
 
@@ -141,7 +141,7 @@ def test_scheduler_fails_at_the_start_with_the_cause(daemon, cli, flags, message
 
 def test_flags_win_over_the_options_file(daemon, cli, monkeypatch, tmp_path):
     served = []
-    monkeypatch.setattr("eplb.scheduler._daemon.serve", lambda *args: served.append(args))
+    monkeypatch.setattr("eplb.scheduler.serve", lambda *args: served.append(args))
     (tmp_path / "options.yaml").write_text("max-moves: '5'\nmin_gain: 1e-2\npayback_steps: 9\nobserve_only: true\n")
     (tmp_path / "key").write_text("decode-key\n")
     flags = ["--options", tmp_path / "options.yaml", "--payback-steps", 7, "--job-key", f"decode={tmp_path}/key"]

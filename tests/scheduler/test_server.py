@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 from scheduler_kit import KEY, RANKS, Engine, LinkedEngine, eventually, id_of, traffic
 
-from eplb._client import QueueProxy
-from eplb._errors import InvalidArgumentError, SchedulerError
-from eplb._protocol import MAX_FRAME_BYTES, Fault, TaskPayload, TaskType
-from eplb._transport import connect, parse_address, resolve_key
+from eplb.core._errors import InvalidArgumentError, SchedulerError
 from eplb.scheduler import _listener, _seats, _server, get_manager_client
+from eplb.wire._client import QueueProxy
+from eplb.wire._protocol import MAX_FRAME_BYTES, Fault, TaskPayload, TaskType
+from eplb.wire._transport import connect, parse_address, resolve_key
 from eplb.worker._link import Link, connect_to_schedule_manager
 
 
@@ -78,7 +78,7 @@ def test_wrong_key_is_refused_and_changes_nothing(daemon, caplog):
 
 def test_without_the_key_nothing_is_decoded(daemon, monkeypatch):
     decoded = []
-    monkeypatch.setattr("eplb._transport.decode", decoded.append)
+    monkeypatch.setattr("eplb.wire._transport.decode", decoded.append)
     for data in (struct.pack("!I", 3) + b"\x92\x01\x02", struct.pack("!I", 2**31), b"GET / HTTP/1.1\r\n\r\n"):
         with socket.create_connection(parse_address(daemon.address)) as sock:
             sock.sendall(data * 2)
@@ -116,7 +116,7 @@ def test_stock_calls_of_the_manager_are_closed(daemon, call):
 
 
 def test_client_of_another_protocol_is_told_so(daemon, monkeypatch):
-    monkeypatch.setattr("eplb._client.PROTOCOL_VERSION", 2)
+    monkeypatch.setattr("eplb.wire._client.PROTOCOL_VERSION", 2)
     with pytest.raises(SchedulerError, match="protocol 1 and this client 2"):
         link(daemon)
 
@@ -344,7 +344,7 @@ def test_tls_carries_plans_and_both_ends_insist_on_it(start_daemon, certificate,
         link(daemon, "another-key", tls_ca=ours)
     with pytest.raises(SchedulerError, match="--tls-cert"):
         link(plain, tls_ca=ours)
-    monkeypatch.setattr("eplb._transport.HANDSHAKE_SECONDS", 0.2)
+    monkeypatch.setattr("eplb.wire._transport.HANDSHAKE_SECONDS", 0.2)
     with pytest.raises(SchedulerError, match="expect TLS"):
         get_manager_client(daemon.address, KEY).connect()
     with pytest.raises(InvalidArgumentError, match="cannot use the TLS certificate"):

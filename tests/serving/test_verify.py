@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from eplb.serving._toy import Experts, largest_error
-from eplb.serving._verify import Comparison
+from eplb.serving.rank._toy import Experts, largest_error
+from eplb.serving.rank._verify import Comparison
 
 
 @pytest.mark.parametrize(("served_weight", "ties"), [(0.3, 1), (0.31, 0)])

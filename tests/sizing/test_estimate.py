@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import eplb
-from eplb._layout import contiguous_layout
+from eplb.core._layout import contiguous_layout
 from eplb.sizing._batch import Choice, best_row
 from eplb.sizing._device import read_device
-from eplb.sizing._estimate import Experts, _mean_first_step, estimate
+from eplb.sizing._estimate import ExpertWork, _mean_first_step, estimate
 from eplb.sizing._imbalance import RecordedLoad, Skew, chance_excess
 from eplb.sizing._network import Group
 from eplb.sizing._parallel import Deployment, Parallel
@@ -32,7 +32,7 @@ def deploy(parallel=EP32, model=DEEPSEEK, lengths=(4096, 1024), linear=None, kv=
 
 
 def price(phase, batch, experts=None, **changes):
-    return estimate(deploy(**changes), phase, np.array(batch), experts or Experts())
+    return estimate(deploy(**changes), phase, np.array(batch), experts or ExpertWork())
 
 
 def test_held_out_results_are_predicted_but_for_the_one_miss_in_the_docs():
@@ -142,7 +142,7 @@ def test_memory_counts_weights_spare_slots_staging_and_cache():
     assert whole["kv_cache"] * 2**30 == 3 * (4096 + 512 + 1) * 98_304
     # Four KV heads go no further than four ranks, and a latent is never split.
     assert price("decode", 3, parallel=Parallel(8, 8, 8), model=QWEN).memory["kv_cache"] == whole["kv_cache"] / 4
-    cut = price("decode", 3, Experts(spare_slots=2), parallel=Parallel(32, 8, 32), kv="FP8").memory
+    cut = price("decode", 3, ExpertWork(spare_slots=2), parallel=Parallel(32, 8, 32), kv="FP8").memory
     assert cut["kv_cache"] * 2**30 == 3 * (4096 + 512 + 1) * 70_272 / 2
     assert (cut["spare_slots"] * 2**30, cut["staging"], whole["staging"]) == (2 * 58 * 44_040_192, 0.25, 0)
 
@@ -164,7 +164,7 @@ def test_windowed_and_sparse_attention_make_long_contexts_cheaper():
 @pytest.mark.parametrize(("phase", "limit"), [("decode", 45), ("decode", np.inf), ("aggregated", 120)])
 def test_the_batch_search_finds_what_trying_every_batch_does(phase, limit):
     deployment = deploy(tpot_ms=limit, lengths=(512, 256))
-    every = estimate(deployment, phase, np.arange(1, 3000), Experts())
+    every = estimate(deployment, phase, np.arange(1, 3000), ExpertWork())
     row = best_row(deployment, phase, [Choice(0, (Skew(), Skew()))])
     assert row["tokens_per_s"] == pytest.approx(every.tokens_per_s[every.fits].max(), rel=0.002)
     assert every.fits[row["batch_size"] - 1]

@@ -2,7 +2,7 @@ import pytest
 from model_configs import DEEPSEEK_V3, QWEN3_30B, QWEN3_235B, write_config
 
 from eplb import EplbError
-from eplb._model import ARCHITECTURES, read_model
+from eplb.core._model import ARCHITECTURES, read_model
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from thread_ranks import Engine, on_ranks, same_sets, wait_until
 
-from eplb._protocol import Fault
-from eplb.worker import _migration
+from eplb.wire._protocol import Fault
+from eplb.worker.agree import _migration
 
 
 def agree(histories):
@@ -55,7 +55,7 @@ def test_plan_lost_on_one_rank_is_dropped_with_a_reason(monkeypatch):
             if engine.rank:
                 engine.send(engine.plan(1))
                 engine.wait_staged()
-            while not balancer._group.gather(balancer.status()["last_error"])[1]:
+            while not balancer._membership.gather(balancer.status()["last_error"])[1]:
                 engine.serve(1)
             return balancer.status()
 
@@ -75,7 +75,7 @@ def test_repeated_and_stale_plans_move_nothing_more():
             done = balancer.status()
             engine.send(engine.plan(1), base_version=0)
             engine.send(engine.plan(2), base_version=0)
-            wait_until(balancer._inbox.empty)
+            wait_until(balancer.inbox.empty)
             engine.serve(10)
             assert balancer.status() == {**done, "steps": done["steps"] + 10}
 
@@ -86,7 +86,9 @@ def test_repeated_and_stale_plans_move_nothing_more():
 def test_a_large_plan_goes_as_several_commits_into_the_same_addresses(source):
     def body(group):
         engine = Engine(group, experts=12, layers=2, spare_slots=0)
-        tensors = [t for layer in engine.layers for t in (layer.dispatcher._table, *layer.dispatcher.weights.values())]
+        tensors = [
+            t for layer in engine.layers for t in (layer.dispatcher.state.table, *layer.dispatcher.weights.values())
+        ]
         addresses, start = [tensor.data_ptr() for tensor in tensors], engine.layout
         with engine.attach(source=source, staging_bytes=1800 if source == "peer" else 450) as balancer:
             engine.send(engine.plan(1))

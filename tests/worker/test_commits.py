@@ -1,10 +1,9 @@
 import numpy as np
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from thread_ranks import random_layout, same_sets
 
-from eplb._layout import arrivals, check_layout
-from eplb.worker._commits import next_moves
+from eplb.core._layout import arrivals, check_layout
+from eplb.worker.agree._commits import next_moves
 
 
 @settings(max_examples=150)

@@ -9,8 +9,8 @@ import torch
 from thread_ranks import Engine, on_ranks, wait_until
 
 from eplb import EplbError
-from eplb._protocol import Fault
 from eplb.scheduler import start_scheduler
+from eplb.wire._protocol import Fault
 from eplb.worker import TaskPayload, TaskType, construct_expert_info_transfer_pool, expert_info_transfer_pool
 
 
@@ -85,9 +85,9 @@ def test_a_stuck_daemon_thread_neither_blocks_steps_nor_piles_up_work():
     def body(group):
         engine = Engine(group, layers=1)
         with engine.attach(interval=2) as balancer:
-            with balancer._daemon.gate:
+            with balancer.daemon.gate:
                 engine.serve(40)
-                assert balancer._inbox.qsize() <= 1
+                assert balancer.inbox.qsize() <= 1
             assert "19 went unreported" in engine.uploads.get(timeout=60).error
 
     on_ranks(1, body)
@@ -102,6 +102,7 @@ def test_the_pool_door_balances_through_a_real_scheduler():
             module=layer, rank_in_group=engine.rank, device="cpu", ip=host, port=int(port), auth_key=scheduler.auth_key,
             group=group, interval=4,
         )  # fmt: skip
+        balancer = layer.dispatcher.state.lifecycle.holder()
         hidden, weights = torch.ones(150, 8), torch.ones(150, 1)
         for _ in range(5000):
             torch.testing.assert_close(layer(hidden, ids, weights), engine.whole[0](hidden, ids, weights))
@@ -111,8 +112,8 @@ def test_the_pool_door_balances_through_a_real_scheduler():
         thread.join(60)
         assert not thread.is_alive()
         assert not np.array_equal(engine.layout, start)
-        assert not layer.dispatcher._balancer._link.connected
-        assert layer.dispatcher._balancer._staging._store is None
+        assert not balancer._link.connected
+        assert balancer._staging._store is None
 
     with start_scheduler() as scheduler:
         host, port = scheduler.address.split(":")

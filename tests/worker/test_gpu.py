@@ -31,7 +31,7 @@ class Lookup(nn.Module):
 
 def stage(balancer, seed):
     data = {"layout": random_layout((1, 2, 5), 8, seed), "base_version": balancer.status()["version"]}
-    balancer._inbox.put(TaskPayload(TaskType.UPDATE_LAYOUT, data=data))
+    balancer.inbox.put(TaskPayload(TaskType.UPDATE_LAYOUT, data=data))
     wait_until(lambda: balancer._migration._commit is not None)
 
 
@@ -63,7 +63,7 @@ def test_a_captured_graph_follows_a_commit_with_no_sync_and_no_new_memory():
                 torch.cuda.set_sync_debug_mode("default")
             assert torch.cuda.memory_allocated() <= allocated
             together.wait()
-            assert model.expert_load_collector._counts.tolist() == [1] * 8
+            assert model.expert_load_collector.state.counts.tolist() == [1] * 8
             return output.cpu().numpy()
 
     assert np.array_equal(sum(on_ranks(2, body)).ravel(), np.arange(8))

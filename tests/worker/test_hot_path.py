@@ -24,7 +24,7 @@ def test_every_token_goes_to_a_slot_that_holds_its_expert(shape, dtype):
     assert np.array_equal(layout.ravel()[first], ids)
     assert torch.equal(first, repeated)
     assert ((padding >= 0) & (padding < layout.size)).all()
-    assert torch.equal(collector._counts, ids.flatten().bincount(minlength=11))
+    assert torch.equal(collector.state.counts, ids.flatten().bincount(minlength=11))
 
 
 @pytest.mark.parametrize("period", [1, 2, 3, 4, 16])
@@ -53,7 +53,7 @@ def test_ranks_that_see_all_tokens_choose_the_same_replica_and_others_spread_sin
 def test_padding_is_not_counted_whatever_its_ids():
     collector = ExpertLoadCollector(4)
     collector.collect(torch.tensor([[1, 2], [-1, -1], [1, 3], [0, 99]]), torch.tensor([True, False, True, False]))
-    assert collector._counts.tolist() == [0, 2, 1, 1]
+    assert collector.state.counts.tolist() == [0, 2, 1, 1]
 
 
 def test_counting_and_routing_never_read_a_device_value():
@@ -93,7 +93,7 @@ def test_a_compiled_graph_follows_a_commit_without_recompiling(backend):
                     after = run(ids)
                 assert not torch.equal(before, after)
                 assert np.array_equal(engine.layout.ravel()[after], ids)
-                assert layer.expert_load_collector._counts.tolist() == [1] * 8
+                assert layer.expert_load_collector.state.counts.tolist() == [1] * 8
 
     on_ranks(2, body)
 

@@ -28,7 +28,7 @@ def test_ranks_compute_the_shares_of_eplb_split(mode):
         engine = Engine(group, layers=1, mode=mode)
         ids = torch.tensor([0, 0, 0, 1, 1, 2, 5, 7])[torch.randint(8, (40, 1), generator=engine.inputs)]
         engine.layers[0](torch.ones(40, HIDDEN), ids, torch.ones(40, 1))
-        return ids.flatten().bincount(minlength=8).numpy(), engine.layers[0]._rows_computed, engine.layout
+        return ids.flatten().bincount(minlength=8).numpy(), engine.layers[0].rows_computed, engine.layout
 
     counts, rows, layouts = zip(*on_ranks(4, body), strict=True)
     assert list(rows) == eplb.split(np.sum(counts, 0)[None], layouts[0])[0].sum(1).tolist()

@@ -15,7 +15,7 @@ from eplb.worker._device import resolve_device
 
 @pytest.fixture
 def npu(monkeypatch):
-    for module in ("_device", "_collector"):
+    for module in ("_device", "native._collector"):
         monkeypatch.setattr(f"eplb.worker.{module}.device_api", lambda device: stand_in_npu)
     monkeypatch.setattr(torch.Tensor, "copy_", stand_in_npu.copy_)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)

@@ -43,10 +43,15 @@ def test_tables_are_written_again_after_a_sleep_and_passes_inside_are_not_counte
                 engine.meet()  # as threads, these ranks share the lanes and the ones
                 for layer in engine.layers:
                     dispatcher, collector = layer.dispatcher, layer.expert_load_collector
-                    for buffer in (dispatcher._table, dispatcher._lanes, collector._counts, collector._ones):
+                    for buffer in (
+                        dispatcher.state.table,
+                        dispatcher.state.lanes,
+                        collector.state.counts,
+                        collector.state.ones,
+                    ):
                         buffer.fill_(-7)
                     # Waking puts the weights at other addresses.
-                    layer.experts.down.data = dispatcher._owner["down"] = layer.experts.down.clone()
+                    layer.experts.down.data = dispatcher.state.owner["down"] = layer.experts.down.clone()
                 engine.meet()
             engine.serve(2)
             assert engine.uploads.get(timeout=60).total.sum(1).tolist() == [2 * 12 * 2] * 3

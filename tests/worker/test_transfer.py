@@ -10,7 +10,8 @@ from thread_ranks import Engine, on_ranks, wait_until
 from torch import nn
 
 from eplb import EplbError
-from eplb.worker import DynamicDispatcher, ExpertLoadCollector, _staging, _store
+from eplb.worker import DynamicDispatcher, ExpertLoadCollector
+from eplb.worker.move import _staging, _store
 
 SOURCES = pytest.mark.parametrize("source", ["host", "peer"])
 
@@ -94,7 +95,7 @@ def test_damaged_bytes_are_never_committed_and_the_next_plan_is(source):
             if engine.rank:
                 staging._verify = damage_once
             engine.send(engine.plan(1))
-            while "wrong checksum" not in balancer._group.gather(balancer.status()["last_error"])[1]:
+            while "wrong checksum" not in balancer._membership.gather(balancer.status()["last_error"])[1]:
                 engine.serve(1)
             assert balancer.status()["version"] == 0
             engine.send(engine.plan(1))
@@ -139,7 +140,7 @@ def test_weights_repacked_after_attach_stop_a_plan_not_the_model():
     def body(group):
         engine = Engine(group)
         with engine.attach() as balancer:
-            weights = engine.layers[0].dispatcher._owner
+            weights = engine.layers[0].dispatcher.state.owner
             weights["down"] = weights["down"].half()
             engine.send(engine.plan(1))
             wait_until(lambda: "final form" in balancer.status()["last_error"])
@@ -155,7 +156,7 @@ def test_self_test_names_the_layer_whose_state_stays_behind(source, registered):
         engine = Engine(group, experts=12)
         start = engine.layout
         if not registered:
-            del engine.layers[1].dispatcher._owner["down"]
+            del engine.layers[1].dispatcher.state.owner["down"]
         try:
             engine.attach(
                 source=source,

@@ -1,0 +1,62 @@
+"""Layouts, loads, model shapes, files and errors: what every other package builds on."""
+
+from eplb.core._atomic import atomic_write, check_writable
+from eplb.core._errors import (
+    EplbError,
+    FormatError,
+    InvalidArgumentError,
+    ProtocolError,
+    RankError,
+    SchedulerError,
+    TransferError,
+    check_choice,
+)
+from eplb.core._layout import (
+    arrivals,
+    balance,
+    check_fit,
+    check_layout,
+    check_load,
+    contiguous_layout,
+    interleaved_layout,
+    keep_slots,
+    mean_over_peak,
+    rank_load,
+    replica_counts,
+    slots_per_rank,
+)
+from eplb.core._model import ModelShape, read_model
+from eplb.core._priorities import LEVELS, format_schedule, group_options, level_values, parse_schedule, priorities
+
+__all__ = [
+    "LEVELS",
+    "EplbError",
+    "FormatError",
+    "InvalidArgumentError",
+    "ModelShape",
+    "ProtocolError",
+    "RankError",
+    "SchedulerError",
+    "TransferError",
+    "arrivals",
+    "atomic_write",
+    "balance",
+    "check_choice",
+    "check_fit",
+    "check_layout",
+    "check_load",
+    "check_writable",
+    "contiguous_layout",
+    "format_schedule",
+    "group_options",
+    "interleaved_layout",
+    "keep_slots",
+    "level_values",
+    "mean_over_peak",
+    "parse_schedule",
+    "priorities",
+    "rank_load",
+    "read_model",
+    "replica_counts",
+    "slots_per_rank",
+]

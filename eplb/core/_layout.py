@@ -1,0 +1,144 @@
+"""Layouts, `[layers, ranks, slots]` of expert ids, and what follows from one."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from eplb.core._errors import InvalidArgumentError
+
+
+def slots_per_rank(experts: int, ranks: int, spare_slots: int) -> int:
+    """The fewest slots that hold every expert, plus the spare ones."""
+    if experts < 1 or ranks < 1 or spare_slots < 0:
+        raise InvalidArgumentError(
+            f"{experts} experts, {ranks} ranks and {spare_slots} spare slots is not a possible shape. "
+            "Give at least one expert and one rank, and zero or more spare slots."
+        )
+    needed = -(-experts // ranks)
+    if needed + spare_slots > experts:
+        raise InvalidArgumentError(
+            f"no layout fits: {needed} + {spare_slots} spare slots per rank is more than the {experts} experts, "
+            f"and a rank never holds one twice. Use at most {experts - needed} spare slots."
+        )
+    return needed + spare_slots
+
+
+def check_fit(experts: int, ranks: int, slots: int) -> None:
+    if ranks * slots < experts:
+        raise InvalidArgumentError(
+            f"too few slots: {ranks} ranks x {slots} slots cannot hold {experts} experts. Add slots or ranks."
+        )
+    if slots > experts:
+        raise InvalidArgumentError(
+            f"too many slots: {slots} per rank for {experts} experts, and a rank never holds one twice. "
+            f"Use at most {experts}."
+        )
+
+
+def contiguous_layout(layers: int, experts: int, ranks: int, slots: int) -> np.ndarray:
+    """Blocks of neighbouring experts, as engines start; spare slots repeat the experts that follow."""
+    check_fit(experts, ranks, slots)
+    starts = np.arange(ranks) * experts // ranks
+    return np.tile(np.add.outer(starts, np.arange(slots)) % experts, (layers, 1, 1))
+
+
+def interleaved_layout(layers: int, experts: int, ranks: int, slots: int) -> np.ndarray:
+    """Experts dealt out in turn. Neighbours share a routing group and drift together, so this spreads them."""
+    dealt = np.argsort(np.arange(experts) % ranks, kind="stable")
+    return dealt[contiguous_layout(layers, experts, ranks, slots)]
+
+
+def check_load(load: ArrayLike) -> np.ndarray:
+    """Return `load` as float64 `[steps, layers, experts]`."""
+    try:
+        counts = np.asarray(load, dtype=np.float64)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidArgumentError(f"load is not a rectangular array of numbers on the host: {error}") from error
+    if counts.ndim not in (2, 3) or counts.size == 0:
+        raise InvalidArgumentError(
+            f"load has shape {counts.shape}; expected [layers, experts] or [steps, layers, experts], none of them 0."
+        )
+    if not (counts.min() >= 0 and counts.max() < np.inf):
+        where = tuple(np.argwhere(~(np.isfinite(counts) & (counts >= 0)))[0].tolist())
+        kind = "NaN" if np.isnan(counts[where]) else "a negative count" if counts[where] < 0 else "an infinite count"
+        raise InvalidArgumentError(f"load has {kind} at {where}. Token counts are finite and zero or more.")
+    return counts.reshape(-1, *counts.shape[-2:])
+
+
+def check_layout(
+    layout: ArrayLike, experts: int, *, allow_twice: bool = False, allow_empty: bool = False
+) -> np.ndarray:
+    """Return `layout` as int64, once it holds every expert.
+
+    Other planners' layouts need `allow_twice`, and those with -1 for an empty slot need `allow_empty`.
+    """
+    try:
+        ids = np.asarray(layout)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidArgumentError(f"layout is not a rectangular array on the host: {error}") from error
+    if ids.ndim != 3 or ids.size == 0 or ids.dtype.kind not in "iu":
+        raise InvalidArgumentError(
+            f"layout is {ids.dtype} of shape {ids.shape}; expected integers of shape [layers, ranks, slots]."
+        )
+    ids = ids.astype(np.int64, copy=False)
+    if ids.min() < -allow_empty or ids.max() >= experts:
+        wrong = ids.max() if ids.max() >= experts else ids.min()
+        raise InvalidArgumentError(f"layout names expert {wrong}, but the experts are 0 to {experts - 1}.")
+    replicas = replica_counts(ids, experts)
+    if not replicas.all():
+        layer, expert = np.argwhere(replicas == 0)[0]
+        raise InvalidArgumentError(f"layout has no slot for expert {expert} of layer {layer}.")
+    if not allow_twice:
+        ordered = np.sort(ids, axis=2)
+        twice = (ordered[..., 1:] == ordered[..., :-1]) & (ordered[..., 1:] >= 0)
+        if twice.any():
+            layer, rank, slot = np.argwhere(twice)[0]
+            raise InvalidArgumentError(
+                f"layout holds expert {ordered[layer, rank, slot]} of layer {layer} twice on rank {rank}."
+            )
+    return ids
+
+
+def replica_counts(layout: np.ndarray, experts: int) -> np.ndarray:
+    """`[layers, experts]`: how many slots hold each expert."""
+    layers = len(layout)
+    keys = layout + np.arange(layers)[:, None, None] * experts
+    return np.bincount(keys[layout >= 0], minlength=layers * experts).reshape(layers, experts)
+
+
+def arrivals(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """True for each slot of `after` whose expert that rank did not hold in `before`: the moves."""
+    return (after[..., :, None] != before[..., None, :]).all(-1)
+
+
+def keep_slots(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """Reorder each rank of `after` so that survivors stay in their slots. Neither may hold an expert twice."""
+    aligned = before.copy()
+    aligned[arrivals(after, before)] = after[arrivals(before, after)]
+    return aligned
+
+
+def rank_load(load: np.ndarray, layout: np.ndarray) -> np.ndarray:
+    """`[..., layers, ranks]` from load `[..., layers, experts]`, replicas splitting evenly."""
+    per_replica = load / replica_counts(layout, load.shape[-1])
+    per_slot = per_replica[..., np.arange(len(layout))[:, None, None], layout]
+    return (per_slot if layout.min() >= 0 else per_slot * (layout >= 0)).sum(-1)
+
+
+def mean_over_peak(ranks: np.ndarray) -> float:
+    """Balance of rank loads `[..., ranks]`. Rows without tokens say nothing and are left out."""
+    peak = ranks.max(-1)
+    busy = peak > 0
+    return float((ranks.mean(-1)[busy] / peak[busy]).mean()) if busy.any() else 1.0
+
+
+def balance(load: ArrayLike, layout: ArrayLike) -> float:
+    """Mean rank load over peak rank load, per step and layer, then averaged; 1 is perfect.
+
+    `load` is `[layers, experts]` or `[steps, layers, experts]`, and `layout` is `[layers, ranks, slots]`.
+    Replicas split their expert's tokens evenly. A slot of -1 is empty, and a rank with only such slots is down.
+    """
+    counts = check_load(load)
+    ids = check_layout(layout, counts.shape[-1], allow_twice=True, allow_empty=True)
+    if len(ids) != counts.shape[1]:
+        raise InvalidArgumentError(f"load has {counts.shape[1]} layers but layout has {len(ids)}.")
+    return mean_over_peak(rank_load(counts, ids)[..., (ids >= 0).any((0, 2))])

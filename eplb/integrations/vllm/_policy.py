@@ -1,0 +1,49 @@
+"""Our planner as vLLM's EPLB policy. vLLM imports this in every process, so it stays light."""
+
+from importlib import import_module
+from typing import Any
+
+from eplb.integrations.plugin import Policy, check_parameters, engine_interface, is_enabled
+
+
+def register() -> None:
+    """The `vllm.general_plugins` entry point. Does nothing unless EPLB_PLUGIN=1, and may be called again."""
+    if not is_enabled():
+        return
+    with engine_interface("vLLM", "0.33.0"):
+        module = import_module("vllm.distributed.eplb.policy")
+        base, policies = module.AbstractEplbPolicy, module.EPLB_POLICIES
+        builtin = policies["default"]
+        check_parameters(
+            base.rebalance_experts,
+            *("weight", "num_replicas", "num_groups", "num_nodes", "num_ranks", "old_global_expert_indices"),
+        )
+        if others := set(getattr(base, "__abstractmethods__", ())) - {"rebalance_experts"}:
+            raise TypeError(f"a policy now also needs {', '.join(sorted(others))}")
+    if builtin.__module__ == __name__:
+        return
+    policy = Policy("vllm")
+
+    class EplbPolicy(base):  # type: ignore[misc, valid-type]
+        @classmethod
+        def rebalance_experts(
+            cls,
+            weight: Any,
+            num_replicas: int,
+            num_groups: int,
+            num_nodes: int,
+            num_ranks: int,
+            old_global_expert_indices: Any = None,
+        ) -> Any:
+            import torch
+
+            live = old_global_expert_indices
+            slots, left_over = divmod(num_replicas, num_ranks)
+            layout = None if left_over else policy.plan(weight, num_ranks, slots, num_nodes, num_groups, live)
+            if layout is None:
+                return builtin.rebalance_experts(weight, num_replicas, num_groups, num_nodes, num_ranks, live)
+            return torch.from_numpy(layout.reshape(len(layout), -1))
+
+    # vLLM's config accepts no other name, and its state module holds this very dict.
+    policies["default"] = EplbPolicy
+    policy.log.info("eplb is vLLM's EPLB policy")

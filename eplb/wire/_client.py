@@ -1,0 +1,202 @@
+"""The client of the scheduler's manager: a rank's two queues, and the control calls.
+
+The stock proxies share one connection per thread and address, which outlives a restarted server, and they have no
+timeouts. These keep their own connections, and every call has a deadline.
+"""
+
+import math
+import queue
+import secrets
+import threading
+import time
+import weakref
+from multiprocessing import managers
+from pathlib import Path
+from typing import Any
+
+from eplb.core import SchedulerError
+from eplb.wire._protocol import PROTOCOL_VERSION, check_job_name
+from eplb.wire._transport import (
+    POLL_SECONDS,
+    Address,
+    Connection,
+    UnreachableError,
+    client_tls,
+    connect,
+    format_address,
+    parse_address,
+    resolve_key,
+)
+
+REPLY_SECONDS = 10.0
+COMMAND_SECONDS = 60.0  # a command may wait for the planner
+
+managers.listener_client["eplb-client"] = (None, connect)  # type: ignore[attr-defined]
+
+
+class ScheduleManager(managers.BaseManager):
+    """A client of one job on a scheduler. A rank's queues are held until `close()` or the end of the process."""
+
+    def __init__(
+        self,
+        address: str | Address,
+        auth_key: str | bytes | None,
+        *,
+        job: str = "default",
+        tls_ca: str | Path | None = None,
+    ) -> None:
+        self._where, self._key = parse_address(address), resolve_key(auth_key)
+        super().__init__(self._where, self._key, serializer="eplb-client")
+        self._job = check_job_name(job)
+        self._tls = client_tls(tls_ca)
+        self._sessions: dict[int, Session] = {}
+
+    def connect(self) -> None:
+        """Check that the scheduler answers and takes the key."""
+        self.settings()
+
+    def settings(self) -> dict[str, Any]:
+        """The shape and mode that the scheduler was given for this job, for ranks that have none of their own."""
+        session = self._session(None)
+        session.close()
+        return dict(session.welcome["settings"])
+
+    def get_instruction_queues(self, rank: int) -> "QueueProxy":
+        return QueueProxy(self.claim(rank), "instructions")
+
+    def get_upload_queues(self, rank: int) -> "QueueProxy":
+        return QueueProxy(self.claim(rank), "uploads")
+
+    def claim(self, rank: int, ranks: int | None = None) -> "Session":
+        if rank not in self._sessions or self._sessions[rank].closed:
+            self._sessions[rank] = self._session(rank, ranks)
+        return self._sessions[rank]
+
+    def control(self, command: str, **arguments: Any) -> Any:
+        session = self._session(None)
+        try:
+            return session.call("control", command, timeout=COMMAND_SECONDS, **arguments)
+        finally:
+            session.close()
+
+    def close(self) -> None:
+        while self._sessions:
+            self._sessions.popitem()[1].close()
+
+    def _session(self, rank: int | None, ranks: int | None = None) -> "Session":
+        hello = {"protocol": PROTOCOL_VERSION, "job": self._job, "rank": rank, "ranks": ranks}
+        return Session(self._where, self._key, self._tls, hello)
+
+
+class Session:
+    """One claim on the scheduler, with a connection for each call in progress. It ends when any of them does."""
+
+    def __init__(self, address: Address, key: bytes, tls: Any, hello: dict[str, Any]) -> None:
+        self._address, self._key, self._tls = address, key, tls
+        self._hello = {**hello, "token": secrets.token_hex(16)}
+        self._lock = threading.Lock()
+        self._busy: set[Connection] = set()
+        self._idle: list[Connection] = []
+        self._close_idle = weakref.finalize(self, _close_all, self._idle)
+        self.closed = False
+        connection, self.welcome = self._open()
+        self._idle.append(connection)
+        if hello["rank"] is not None:
+            # The scheduler reads an idle connection, so it sees at once when this process dies during a long call.
+            self._idle.append(self._open()[0])
+
+    def call(self, target: str, method: str, *args: Any, timeout: float = REPLY_SECONDS, **kwargs: Any) -> Any:
+        with self._lock:
+            if self.closed:
+                raise self._lost("it was closed")
+            connection = self._idle.pop() if self._idle else None
+        if connection is None:
+            connection, _ = self._open()
+        with self._lock:
+            self._busy.add(connection)
+            if self.closed:
+                connection.interrupt()
+        try:
+            return self._request(connection, (self.welcome[target], method, args, kwargs), timeout)
+        except (UnreachableError, KeyboardInterrupt):
+            # A reply may still be on its way, and would be taken for that of the next call.
+            self.close()
+            raise
+        finally:
+            with self._lock:
+                self._busy.discard(connection)
+                if self.closed:
+                    connection.close()
+                else:
+                    self._idle.append(connection)
+
+    def close(self) -> None:
+        with self._lock:
+            self.closed = True
+            self._close_idle()
+            for connection in self._busy:
+                connection.interrupt()
+
+    def _open(self) -> tuple[Connection, dict[str, Any]]:
+        connection = connect(self._address, self._key, self._tls)
+        try:
+            return connection, self._request(connection, (None, "accept_connection", (), self._hello), REPLY_SECONDS)
+        except BaseException:
+            connection.close()
+            raise
+
+    def _request(self, connection: Connection, request: tuple[Any, ...], timeout: float) -> Any:
+        connection.timeout = timeout
+        try:
+            return managers.dispatch(connection, *request)  # type: ignore[attr-defined]
+        except (OSError, EOFError) as error:
+            raise self._lost(str(error)) from error
+        except managers.RemoteError as error:
+            raise SchedulerError(f"the scheduler refused a call: {error.args[0].splitlines()[-1]}") from error
+
+    def _lost(self, reason: str) -> UnreachableError:
+        return UnreachableError(f"lost the connection to the scheduler at {format_address(self._address)}: {reason}.")
+
+
+def _close_all(connections: list[Connection]) -> None:
+    while connections:
+        connections.pop().close()
+
+
+class QueueProxy:
+    """A queue in the scheduler, with the calls of `queue.Queue`. Any number of threads may use it."""
+
+    def __init__(self, session: Session, name: str) -> None:
+        self._session, self._name = session, name
+
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        deadline = time.monotonic() + (0 if not block else math.inf if timeout is None else timeout)
+        while True:
+            try:
+                return self._session.call(self._name, "get", min(max(deadline - time.monotonic(), 0), POLL_SECONDS))
+            except queue.Empty:
+                if time.monotonic() >= deadline:
+                    raise
+
+    def get_nowait(self) -> Any:
+        return self.get(block=False)
+
+    def put(self, item: object, block: bool = True, timeout: float | None = None) -> None:
+        """Never waits for room: a report or a plan replaces an older one."""
+        self._session.call(self._name, "put", item)
+
+    def put_nowait(self, item: object) -> None:
+        self.put(item)
+
+    def qsize(self) -> int:
+        return int(self._session.call(self._name, "qsize"))
+
+    def empty(self) -> bool:
+        return self.qsize() == 0
+
+
+def get_manager_client(
+    addr: str | Address, auth_key: str | bytes | None = None, *, job: str = "default", tls_ca: str | Path | None = None
+) -> ScheduleManager:
+    """A client with `connect()`, `get_instruction_queues(rank)`, `get_upload_queues(rank)` and `close()`."""
+    return ScheduleManager(addr, auth_key, job=job, tls_ca=tls_ca)

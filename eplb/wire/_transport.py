@@ -1,0 +1,225 @@
+"""Addresses, keys, and framed connections whose every wait can have a deadline."""
+
+import hmac
+import os
+import secrets
+import socket
+import ssl
+import struct
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing import AuthenticationError
+from pathlib import Path
+from typing import Any
+
+from eplb.core import InvalidArgumentError, ProtocolError, SchedulerError
+from eplb.wire._codec import decode, encode
+from eplb.wire._protocol import MAX_FRAME_BYTES
+
+Address = tuple[str, int]
+
+DEFAULT_PORT = 50001
+HANDSHAKE_SECONDS = 5.0
+FRAME_SECONDS = 30.0  # to send a frame, or to receive the rest of one that has begun
+POLL_SECONDS = 2.0  # the longest that one call waits for an instruction; the calls are a rank's heartbeat
+
+HEADER = struct.Struct("!I")
+MAX_HANDSHAKE_BYTES = 256
+CHALLENGE, WELCOME, FAILURE = b"#CHALLENGE#", b"#WELCOME#", b"#FAILURE#"
+_SHA256 = b"{sha256}"
+
+
+class UnreachableError(SchedulerError, ConnectionError):
+    """No answer, or a lost connection. Unlike a refusal, this may pass by itself."""
+
+
+class WrongKeyError(SchedulerError, AuthenticationError):
+    """The two ends hold different keys."""
+
+
+def parse_address(text: str | Address) -> Address:
+    """`HOST:PORT` or `[IPv6]:PORT` as (host, port)."""
+    if isinstance(text, tuple | list) and len(text) == 2:
+        text = f"{text[0]}:{text[1]}"
+    host, _, port = str(text).strip().removeprefix("tcp://").rpartition(":")
+    host = host.removeprefix("[").removesuffix("]")
+    if not host or "/" in host or not (port.isdecimal() and 0 < int(port) < 65536):
+        raise InvalidArgumentError(
+            f"{text!r} is not a scheduler address. Give HOST:PORT with a port from 1 to 65535, "
+            f"such as 127.0.0.1:{DEFAULT_PORT}."
+        )
+    return host, int(port)
+
+
+def format_address(address: Address) -> str:
+    host, port = address[:2]
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def resolve_key(auth_key: str | bytes | None = None, key_file: Path | None = None) -> bytes:
+    """The key from the argument, else from the file, else from EPLB_AUTH_KEY. There is no default."""
+    if auth_key is not None:
+        if not isinstance(auth_key, str | bytes) or not auth_key:
+            raise InvalidArgumentError("the key is empty, or neither str nor bytes. Give a long random string.")
+        return auth_key.encode(errors="surrogateescape") if isinstance(auth_key, str) else bytes(auth_key)
+    if key_file is not None:
+        return _read_key(key_file)
+    if key := os.environ.get("EPLB_AUTH_KEY", "").strip():
+        return os.fsencode(key)
+    raise InvalidArgumentError(
+        "no key was given, and there is no default. Set EPLB_AUTH_KEY or pass --auth-key-file, with the same key "
+        "for the scheduler and every rank, for example: export EPLB_AUTH_KEY=$(openssl rand -hex 32)"
+    )
+
+
+def _read_key(path: Path) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            content = file.read(4097)
+        if content.startswith((b"\xff\xfe", b"\xfe\xff")):
+            content = content.decode("utf-16").encode()
+    except (OSError, UnicodeError) as error:
+        raise InvalidArgumentError(f"cannot read the key file {path}: {getattr(error, 'strerror', error)}.") from error
+    # Editors add a final newline or a byte order mark, which EPLB_AUTH_KEY on the other side would not have.
+    key = content.removeprefix(b"\xef\xbb\xbf").strip()
+    if not key or len(content) > 4096:
+        raise InvalidArgumentError(f"the key file {path} is empty or longer than 4096 bytes. Put only the key in it.")
+    return key
+
+
+def new_challenge() -> bytes:
+    return CHALLENGE + _SHA256 + secrets.token_bytes(40)
+
+
+def proof(key: bytes, challenge: bytes, *, sha256: bool) -> bytes:
+    """The answer to a challenge, as `multiprocessing` gives it: with SHA-256 from Python 3.12, with MD5 before."""
+    nonce = challenge.removeprefix(CHALLENGE)
+    return _SHA256 + hmac.digest(key, nonce, "sha256") if sha256 else hmac.digest(key, nonce, "md5")
+
+
+def proves(answer: bytes, key: bytes, challenge: bytes) -> bool:
+    # eplb always sends SHA-256. A stock client may use MD5, so that it is told of its pickle and not of a wrong key.
+    return hmac.compare_digest(answer, proof(key, challenge, sha256=answer.startswith(_SHA256)))
+
+
+def tune(sock: socket.socket) -> None:
+    # Without this, a message of 16 to 64 kB waits 40 ms for a delayed ACK.
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # A host that vanishes sends no reset; probes find it in about 10 s.
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in (("TCP_KEEPIDLE", 4), ("TCP_KEEPINTVL", 2), ("TCP_KEEPCNT", 3)):
+        if hasattr(socket, name):
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+class Connection:
+    """What `multiprocessing.managers` needs of a connection. However one is lost, reading raises EOFError."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
+        self.timeout: float | None = None  # for a frame to begin
+        self.on_malformed: Callable[[ProtocolError], object] = lambda error: None
+
+    def send(self, message: object) -> None:
+        self.send_bytes(encode(message))
+
+    def recv(self, limit: int = MAX_FRAME_BYTES) -> Any:
+        try:
+            return decode(self.recv_bytes(limit))
+        except ProtocolError as error:
+            self.on_malformed(error)
+            raise
+
+    def send_bytes(self, frame: bytes) -> None:
+        self._socket.settimeout(self.timeout or FRAME_SECONDS)
+        self._socket.sendall(HEADER.pack(len(frame)) + frame)
+
+    def recv_bytes(self, limit: int = MAX_FRAME_BYTES) -> bytes:
+        (size,) = HEADER.unpack(self._read(HEADER.size, self.timeout))
+        if size > limit:
+            # The frames that follow cannot be found without reading this one.
+            self.interrupt()
+            raise ProtocolError(f"a message of {size} bytes is past the limit of {limit}.")
+        return self._read(size, self.timeout or FRAME_SECONDS)
+
+    def _read(self, size: int, timeout: float | None) -> bytes:
+        began = time.monotonic()
+        parts = []
+        try:
+            while size:
+                self._socket.settimeout(timeout and max(began + timeout - time.monotonic(), 0.001))
+                parts.append(self._socket.recv(min(size, 1 << 20)))
+                if not parts[-1]:
+                    raise EOFError("the connection was closed")
+                size -= len(parts[-1])
+        except TimeoutError as error:
+            raise EOFError(f"no answer within {time.monotonic() - began:.0f} s") from error
+        except OSError as error:
+            raise EOFError(str(error)) from error
+        return b"".join(parts)
+
+    def answer_challenge(self, key: bytes) -> bool:
+        challenge = self.recv_bytes(MAX_HANDSHAKE_BYTES)
+        if not challenge.startswith(CHALLENGE):
+            raise ProtocolError("the handshake is malformed.")
+        self.send_bytes(proof(key, challenge, sha256=challenge.startswith(CHALLENGE + _SHA256)))
+        return self.recv_bytes(MAX_HANDSHAKE_BYTES) == WELCOME
+
+    def deliver_challenge(self, key: bytes) -> bool:
+        challenge = new_challenge()
+        self.send_bytes(challenge)
+        proven = proves(self.recv_bytes(MAX_HANDSHAKE_BYTES), key, challenge)
+        self.send_bytes(WELCOME if proven else FAILURE)
+        return proven
+
+    def interrupt(self) -> None:
+        """End the connection from any thread. Closing instead could hand its reader a reused descriptor."""
+        with suppress(OSError):
+            # Not SSLSocket's own, which drops the TLS state under the reader.
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+def client_tls(ca_file: str | Path | None) -> ssl.SSLContext | None:
+    if not ca_file:
+        return None
+    try:
+        return ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        raise InvalidArgumentError(
+            f"cannot use {ca_file} as the TLS authority: {error}. Give the PEM certificate that signed the scheduler's."
+        ) from error
+
+
+def connect(address: Address, authkey: bytes, tls: ssl.SSLContext | None = None) -> Connection:
+    """A connection on which both ends have proven that they hold the key."""
+    where = format_address(address)
+    connection = None
+    try:
+        sock = socket.create_connection(address, HANDSHAKE_SECONDS)
+        tune(sock)
+        connection = Connection(tls.wrap_socket(sock, server_hostname=address[0]) if tls else sock)
+        connection.timeout = HANDSHAKE_SECONDS
+        if connection.answer_challenge(authkey) and connection.deliver_challenge(authkey):
+            return connection
+        failure: SchedulerError = WrongKeyError(
+            f"refused by the scheduler at {where}: the keys differ. "
+            "Set the same EPLB_AUTH_KEY for the scheduler and for every rank."
+        )
+    except ProtocolError:
+        failure = SchedulerError(f"what answers at {where} is not an eplb scheduler. Check the host and the port.")
+    except (OSError, EOFError, UnicodeError) as error:
+        if isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError):
+            failure = SchedulerError(
+                f"TLS with the scheduler at {where} failed: {error}. It must run with --tls-cert, and its "
+                "certificate must name that host and be signed by the authority in EPLB_TLS_CA."
+            )
+        else:
+            hint = "It may be frozen, or expect TLS (set EPLB_TLS_CA)" if connection else "Start `eplb scheduler` there"
+            failure = UnreachableError(f"cannot reach the scheduler at {where}: {error}. {hint}, or check the address.")
+    if connection:
+        connection.close()
+    raise failure

@@ -1,0 +1,51 @@
+"""All that the runtime knows of an engine."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+import torch
+
+# An expert's named parts. Each is a tensor `[slots, ...]`, or a list with one tensor per slot.
+Weights = Mapping[str, torch.Tensor | Sequence[torch.Tensor]]
+
+
+@runtime_checkable
+class Engine(Protocol):
+    """One rank of an engine that routes and counts by itself. Subclass it, and give an instance to `attach`.
+
+    The engine owns its slots, tables and counters. The runtime writes into the slots, and only inside `step()`.
+    """
+
+    num_experts: int
+    mode: str  # "a2a": a rank counts its own tokens; "ag": every rank counts all of them
+    start_layout: np.ndarray  # [layers, ranks, slots]: what the slots hold when `attach` is called
+    dispatch: str = "even"  # how it shares an expert's tokens between replicas: "even", "split" or "nearest"
+    can_drain: bool = False  # whether `prepare` takes -1 for a slot that must get no tokens
+
+    def weights(self, layer: int) -> Weights:
+        """Every tensor that belongs to this rank's experts of `layer`. Asked again before each move."""
+
+    def take_counts(self, into: torch.Tensor | None) -> None:
+        """Forward thread, with no host sync: give up the tokens counted since the last call.
+
+        Add them to `into`, integers `[layers, experts]` on the engine's device, or with None just forget them.
+        """
+
+    def prepare(self, layout: np.ndarray, layers: Sequence[int]) -> Any:
+        """Daemon thread, on the side stream: build tables for `layout`, which is new in `layers`.
+
+        Serving goes on meanwhile, so the live tables must not change. The result is installed before the next call,
+        or never, so one set of spare tables is enough.
+        """
+
+    def install(self, tables: Any) -> None:
+        """Forward thread, just after the slots were written: copy what `prepare` returned into the live tables."""
+
+    def take_timings(self) -> tuple[int, float]:
+        """Optional; daemon thread: the rows that the experts computed since the last call, and their seconds."""
+        return 0, 0.0
+
+    def restore(self) -> None:
+        """Optional: after a pause, write again whatever a sleep may have wiped, other than slots and tables."""
+        return None

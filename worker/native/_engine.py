@@ -1,0 +1,129 @@
+"""A model whose MoE layers have eplb's own dispatcher and collector, as an engine."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from eplb.core import InvalidArgumentError, TransferError
+from eplb.worker._engine import Engine, Weights
+from eplb.worker._lifecycle import Lifecycle
+from eplb.worker.native._collector import ExpertLoadCollector
+from eplb.worker.native._dispatcher import DynamicDispatcher
+
+
+def moe_layers(module: nn.Module) -> dict[str, Any]:
+    return {
+        name: layer
+        for name, layer in module.named_modules()
+        if hasattr(layer, "dispatcher") and hasattr(layer, "expert_load_collector")
+    }
+
+
+def parse_module(module: nn.Module) -> tuple[list[DynamicDispatcher], list[ExpertLoadCollector]]:
+    """The `dispatcher` and the `expert_load_collector` of each submodule that has both, in layer order."""
+    layers = moe_layers(module).values()
+    return [layer.dispatcher for layer in layers], [layer.expert_load_collector for layer in layers]
+
+
+def _check_layers(layers: dict[str, Any], rank: int, ranks: int) -> None:
+    if not layers:
+        raise InvalidArgumentError(
+            "the model has no MoE layers: no submodule has both a `dispatcher` and an `expert_load_collector`. "
+            "For a transformers model, call eplb.integrations.transformers.parallelize first."
+        )
+    shapes: set[str] = set()
+    seen: set[int] = set()
+    for name, layer in layers.items():
+        dispatcher, collector = layer.dispatcher, layer.expert_load_collector
+        if not isinstance(dispatcher, DynamicDispatcher) or not isinstance(collector, ExpertLoadCollector):
+            raise InvalidArgumentError(f"layer {name!r} needs eplb's DynamicDispatcher and ExpertLoadCollector.")
+        state, counts = dispatcher.state, collector.state.counts
+        if state.lifecycle is not None and not state.lifecycle.retire():
+            raise InvalidArgumentError(f"layer {name!r} is already attached. Close its balancer first.")
+        if seen & {id(dispatcher), id(collector)}:
+            raise InvalidArgumentError(f"layer {name!r} shares its dispatcher or collector. Give each layer its own.")
+        seen |= {id(dispatcher), id(collector)}
+        if (state.rank, len(state.layout)) != (rank, ranks):
+            raise InvalidArgumentError(
+                f"layer {name!r} was made for rank {state.rank} of {len(state.layout)}, but this is rank "
+                f"{rank} of {ranks}. Initialise torch.distributed and pass the expert-parallel `group`."
+            )
+        places = state.check_weights(), state.table.device, counts.device
+        if len(set(places)) > 1 or len(counts) != state.num_experts:
+            raise InvalidArgumentError(
+                f"layer {name!r} has {state.num_experts} experts on {places[0]}, its table on {places[1]} and "
+                f"{len(counts)} counters on {places[2]}. Build all of them alike, on the final device."
+            )
+        shapes.add(f"{state.num_experts} experts, {state.layout.shape[1]} slots, {state.mode}, {places[0]}")
+    if len(shapes) > 1:
+        raise InvalidArgumentError(
+            f"the MoE layers differ: {'; '.join(sorted(shapes))}. Attach each kind on its own, as a job of its own."
+        )
+
+
+class NativeEngine(Engine):
+    def __init__(self, model: nn.Module, rank: int, ranks: int) -> None:
+        self._layers = moe_layers(model)
+        _check_layers(self._layers, rank, ranks)
+        self._slots = [layer.dispatcher.state for layer in self._layers.values()]
+        self._counters = [layer.expert_load_collector.state for layer in self._layers.values()]
+        self._counts = [counters.counts for counters in self._counters]
+        self.num_experts, self.mode = self._slots[0].num_experts, self._slots[0].mode
+        self.start_layout = np.stack([slots.layout for slots in self._slots])
+        with torch.inference_mode(False):
+            self._stacked_counts = torch.stack(self._counts)
+            self._spare_tables = torch.stack([slots.table for slots in self._slots])
+
+    def belong_to(self, lifecycle: Lifecycle) -> None:
+        """From now on a reload or another attach asks `lifecycle` first."""
+        for slots in self._slots:
+            slots.lifecycle = lifecycle
+
+    def weights(self, layer: int) -> Weights:
+        return self._slots[layer].weights
+
+    def take_counts(self, into: torch.Tensor | None) -> None:
+        if into is not None:
+            into.add_(torch.stack(self._counts, out=self._stacked_counts))
+        torch._foreach_zero_(self._counts)
+
+    def prepare(self, layout: np.ndarray, layers: Sequence[int]) -> dict[int, np.ndarray]:
+        for layer in layers:
+            self._spare_tables[layer].copy_(self._slots[layer].table_for(layout[layer]))
+        return {layer: layout[layer] for layer in layers}
+
+    def install(self, tables: dict[int, np.ndarray]) -> None:
+        for layer, layout in tables.items():
+            self._slots[layer].show(layout, self._spare_tables[layer])
+
+    def take_timings(self) -> tuple[int, float]:
+        rows, seconds = zip(*(counters.take_timings() for counters in self._counters), strict=True)
+        return sum(rows), sum(seconds)
+
+    def restore(self) -> None:
+        self._slots[0].restore_lanes()  # all layers share these two buffers
+        self._counters[0].ones.fill_(1)
+
+    def layer_outputs(self, probe: Callable[[], object]) -> dict[str, torch.Tensor]:
+        """Each MoE layer's first output while `probe` runs, in the order of the calls."""
+        outputs: dict[str, torch.Tensor] = {}
+
+        def keeper(name: str) -> Callable[..., None]:
+            def keep(module: nn.Module, inputs: Any, output: Any) -> None:
+                first = output[0] if isinstance(output, tuple | list) else output
+                outputs.setdefault(name, first.detach().to("cpu", copy=True))
+
+            return keep
+
+        hooks = [layer.register_forward_hook(keeper(name)) for name, layer in self._layers.items()]
+        try:
+            probe()
+        finally:
+            for hook in hooks:
+                hook.remove()
+        if missed := [name for name in self._layers if name not in outputs]:
+            raise TransferError(f"the self-test's function never called the layer {missed[0]!r}. Run the whole model.")
+        return outputs

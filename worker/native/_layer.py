@@ -1,0 +1,169 @@
+"""An expert-parallel MoE layer on torch.distributed."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from eplb.core import InvalidArgumentError, check_choice
+from eplb.worker.agree import rank_and_size
+from eplb.worker.native._collector import ExpertLoadCollector
+from eplb.worker.native._dispatcher import DynamicDispatcher
+
+DISPATCHES = ("split", "static")
+
+
+class _Delivery(NamedTuple):
+    """A row is one token on its way to one of its experts."""
+
+    rows: torch.Tensor  # for this rank to compute, ordered by the rank that they came from
+    slots: torch.Tensor  # the local slot of each
+    received: list[int]  # rows from each rank
+    sent: list[int]  # this rank's rows on each rank
+    order: torch.Tensor  # this rank's rows, in the order in which they come back
+
+
+class ExpertParallelLayer(nn.Module):
+    """Sends each token to the ranks that hold its experts, and sums the results.
+
+    `experts(rows [n, hidden], slots [n, 1], weights [n, 1]) -> [n, hidden]` computes with this rank's slots, which
+    `dispatcher` manages. With `dispatch="split"` each step's tokens are shared between replicas as `eplb.split`
+    does; with "static" they follow `dispatcher.route`. Every rank calls the layer at every step, if need be with no
+    tokens. Its messages vary in size, so it syncs with the host and cannot be captured in a graph.
+    """
+
+    def __init__(
+        self,
+        experts: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor],
+        dispatcher: DynamicDispatcher,
+        *,
+        group: Any = None,
+        dispatch: str = "split",
+    ) -> None:
+        super().__init__()
+        check_choice("dispatch", dispatch, DISPATCHES)
+        self._rank, self._ranks = rank_and_size(group)
+        if (dispatcher.rank, len(dispatcher.layout)) != (self._rank, self._ranks):
+            raise InvalidArgumentError(
+                f"the dispatcher is for rank {dispatcher.rank} of {len(dispatcher.layout)}, but this is rank "
+                f"{self._rank} of {self._ranks}. Initialise torch.distributed and pass the expert-parallel `group`."
+            )
+        self.experts, self.dispatcher = experts, dispatcher
+        self.expert_load_collector = ExpertLoadCollector(dispatcher.num_experts, dispatcher.state.table.device)
+        self._group, self._slots = group, dispatcher.layout.shape[1]
+        self._share_out: Callable[[np.ndarray, np.ndarray, int], tuple[np.ndarray, np.ndarray]] | None = None
+        if dispatch == "split" and dispatcher.layout.size > dispatcher.num_experts:
+            from eplb.planner import share_out  # loads numba
+
+            self._share_out = share_out
+            # Compiled now rather than in the first step.
+            share_out(np.zeros((1, dispatcher.num_experts), np.int64), dispatcher.layout, 0)
+        self.rows_computed = 0
+
+    @torch.compiler.disable
+    def forward(
+        self,
+        hidden: torch.Tensor,
+        expert_ids: torch.Tensor,
+        weights: torch.Tensor,
+        valid: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """`hidden` is `[tokens, hidden]`, `expert_ids` and `weights` `[tokens, top_k]`.
+
+        Tokens where `valid` `[tokens]` is false are padding: not counted, not computed, and zero in the result.
+        """
+        if valid is None:
+            return self._serve(hidden, expert_ids, weights, None)
+        if valid.numel() != len(hidden):
+            raise InvalidArgumentError(f"valid has {valid.numel()} entries for {len(hidden)} tokens.")
+        real = valid.flatten().nonzero().flatten()  # host sync
+        return torch.zeros_like(hidden).index_copy_(
+            0, real, self._serve(hidden[real], expert_ids[real], weights[real], None)
+        )
+
+    @torch.no_grad()
+    def _serve(
+        self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, counted: torch.Tensor | None
+    ) -> torch.Tensor:
+        deliver = self._all_to_all if self.dispatcher.mode == "a2a" else self._all_gather
+        delivery = deliver(hidden, ids.long(), counted)
+        computed = delivery.rows
+        self.rows_computed = len(computed)
+        if len(computed):
+            with self.expert_load_collector.timed(len(computed)):
+                computed = self.experts(computed, delivery.slots[:, None], hidden.new_ones(len(computed), 1))
+        returned = self._exchange(computed.to(hidden.dtype), delivery.received, delivery.sent)
+        rows = torch.empty_like(returned).index_copy_(0, delivery.order, returned)
+        # Summed at the token's own rank in the router's order, so that the sum does not depend on the layout.
+        return (rows.view(*ids.shape, hidden.shape[1]) * weights[..., None]).sum(1).to(hidden.dtype)
+
+    def _all_to_all(self, hidden: torch.Tensor, ids: torch.Tensor, counted: torch.Tensor | None) -> _Delivery:
+        self.expert_load_collector.collect(ids, counted)
+        if self._share_out:
+            # One gather serves both to split the tokens and to size the messages.
+            counts = self._gather(_count(ids, self.dispatcher.num_experts)[None]).cpu().numpy()  # host sync
+            flow, by_slot = self._share_out(counts, self.dispatcher.state.layout, self._rank)
+            order = reorder(ids.flatten().argsort(stable=True), by_slot)
+        else:
+            slots = self.dispatcher.route(ids).flatten()
+            flow = self._gather(_count(slots, self._ranks * self._slots)[None]).cpu().numpy()  # host sync
+            order = slots.argsort(stable=True)
+        flow = flow.reshape(self._ranks, self._ranks, self._slots)
+        sent, arriving = flow[self._rank].sum(1).tolist(), flow[:, self._rank]
+        received = arriving.sum(1).tolist()
+        local = np.repeat(np.arange(arriving.size) % self._slots, arriving.ravel())
+        rows = self._exchange(hidden[order // ids.shape[1]], sent, received)
+        return _Delivery(rows, torch.from_numpy(local).to(ids.device), received, sent, order)
+
+    def _all_gather(self, hidden: torch.Tensor, ids: torch.Tensor, counted: torch.Tensor | None) -> _Delivery:
+        top_k = ids.shape[1]
+        tokens = self._gather(ids.new_tensor([len(ids)])).tolist()  # host sync
+        flags = ids.new_ones(len(ids)) if counted is None else counted.long()
+        routed = self._gather(torch.cat([ids, flags[:, None]], 1), tokens)
+        hidden, ids = self._gather(hidden, tokens), routed[:, :top_k]
+        self.expert_load_collector.collect(ids, routed[:, top_k])
+        # Every rank computes this from the same ids and layout, so all choose the same replica.
+        if self._share_out:
+            counts = _count(ids, self.dispatcher.num_experts)[None].cpu().numpy()
+            (shares,), by_slot = self._share_out(counts, self.dispatcher.state.layout, 0)
+            in_order = torch.from_numpy(np.repeat(np.arange(len(shares)), shares)).to(ids.device)
+            rows = reorder(ids.flatten().argsort(stable=True), by_slot)
+            slots = torch.empty_like(in_order).index_copy_(0, rows, in_order)
+        else:
+            slots = self.dispatcher.route(ids).flatten()
+        by_source = (slots // self._slots).split([count * top_k for count in tokens])
+        flow = torch.stack([_count(ranks, self._ranks) for ranks in by_source]).cpu()
+        mine = (slots // self._slots == self._rank).nonzero().flatten()
+        received, sent = flow[:, self._rank].tolist(), flow[self._rank].tolist()
+        order = by_source[self._rank].argsort(stable=True)
+        return _Delivery(hidden[mine // top_k], slots[mine] % self._slots, received, sent, order)
+
+    def _gather(self, part: torch.Tensor, lengths: list[int] | None = None) -> torch.Tensor:
+        """Every rank's `part`, joined; `lengths` when they differ."""
+        if self._ranks == 1:
+            return part
+        lengths = lengths or [len(part)] * self._ranks
+        padded = part.new_zeros(max(*lengths, 1), *part.shape[1:])
+        padded[: len(part)] = part
+        parts = [torch.empty_like(padded) for _ in lengths]
+        dist.all_gather(parts, padded, group=self._group)
+        return torch.cat([gathered[:length] for gathered, length in zip(parts, lengths, strict=True)])
+
+    def _exchange(self, rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
+        if self._ranks == 1:
+            return rows
+        arrived = rows.new_empty(sum(received), rows.shape[1])
+        dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group=self._group)
+        return arrived
+
+
+def _count(ids: torch.Tensor, size: int) -> torch.Tensor:
+    flat = ids.flatten()
+    return flat.new_zeros(size).scatter_add_(0, flat, torch.ones_like(flat))
+
+
+def reorder(rows: torch.Tensor, permutation: np.ndarray) -> torch.Tensor:
+    return rows.index_select(0, torch.from_numpy(permutation).to(rows.device))

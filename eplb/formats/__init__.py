@@ -24,6 +24,7 @@ from eplb.formats._source import (
     read_content as read_content,
     reading as reading,
 )
+from eplb.formats._text import plot_text as plot_text, write_table as write_table
 from eplb.formats._topk import TOKENS_PER_STEP as TOKENS_PER_STEP
 from eplb.formats._trace import join as join, moe_layers as moe_layers
 from eplb.formats._yaml import parse_yaml as parse_yaml

@@ -14,7 +14,7 @@ from eplb.formats._source import as_count, as_ids, check_shape
 
 @dataclass(frozen=True, eq=False)
 class Placement:
-    layout: np.ndarray  # [MoE layers, ranks, slots]; -1 is an empty slot, which only omni has
+    layout: np.ndarray  # [MoE layers, ranks, slots]; -1 is an empty slot, which only omni and eplb have
     layer_ids: tuple[int, ...] | None = None  # each layer's position in the model, where the file says
     format: str = "eplb"  # that it was read from
     notes: tuple[str, ...] = ()  # what had to be assumed

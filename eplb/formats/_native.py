@@ -27,7 +27,7 @@ def write_recording(path: str | Path, counts: np.ndarray) -> None:
 def encode_layout(layout: np.ndarray, experts: int, layer_ids: tuple[int, ...] | None = None) -> bytes:
     head = {"format": LAYOUT_FORMAT, "version": LAYOUT_VERSION, "experts": int(experts), "layer_ids": layer_ids}
     # One layer a line, so that a diff of two files shows which layers changed.
-    layers = ",\n".join(map(json.dumps, check_layout(layout, experts, allow_twice=True).tolist()))
+    layers = ",\n".join(map(json.dumps, check_layout(layout, experts, allow_twice=True, allow_empty=True).tolist()))
     return f'{json.dumps(head)[:-1]}, "layout": [\n{layers}\n]}}\n'.encode()
 
 
@@ -38,7 +38,7 @@ def decode_layout(document: Mapping[str, Any]) -> tuple[np.ndarray, tuple[int, .
     layout = as_ids(document.get("layout"), "layout")
     if layout.ndim == 3 and experts > layout[:1].size:
         raise FormatError(f"a layer has {layout[:1].size} slots, too few for its {experts} experts.")
-    layout = check_layout(layout, experts, allow_twice=True)
+    layout = check_layout(layout, experts, allow_twice=True, allow_empty=True)
     if document.get("layer_ids") is None:
         return layout, None
     layer_ids = as_ids(document["layer_ids"], "layer_ids")

@@ -18,6 +18,7 @@ from eplb.formats._trace import check_dimensions
 FORMATS = ("sglang", "vllm-ascend", "trtllm", "omni", "eplb")
 # These give one row of slots per layer, dense layers counted, and leave the number of ranks to the launch.
 FLAT_FORMATS = ("sglang", "trtllm")
+WITH_EMPTY_SLOTS = ("omni", "eplb")
 
 _SUFFIXES = {"sglang": (".json", ".pt"), "vllm-ascend": (".json",)}
 _TRTLLM_KEY = re.compile(r"\b(initial_global_assignments|num_slots)['\"]?\s*:", re.IGNORECASE)
@@ -43,7 +44,7 @@ def read_placement(
         check_dimensions((1, placement.positions[-1] + 1, placement.experts))
         placement = _moe_layers(placement, dense_layers, model)
         layout = placement.layout
-        if placement.format != "omni":
+        if placement.format not in WITH_EMPTY_SLOTS:
             if layout.min() < 0 or layout.max() >= layout[0].size:
                 wrong = layout.min() if layout.min() < 0 else layout.max()
                 raise FormatError(f"it names expert {wrong}, which is negative or past its {layout[0].size} slots.")
@@ -140,7 +141,7 @@ def _moe_layers(placement: Placement, dense_layers: int | None, model: ModelShap
 
 def _check_expressible(layout: np.ndarray, format: str) -> None:
     fix = "`eplb plan LOAD --current FILE` makes a placement that every format can hold."
-    if format != "omni" and (layout < 0).any():
+    if format not in WITH_EMPTY_SLOTS and (layout < 0).any():
         held = (layout >= 0).sum(-1)
         raise FormatError(
             f"{format} needs the same number of experts on every rank of every layer, "

@@ -156,7 +156,7 @@ def trtllm(assignments):
         (trtllm("{999999: [0, 1]}"), "too large"),
         (trtllm("{0: [0, 1"), "invalid or truncated"),
         (trtllm("{0: [0, 1], 0: [1, 0]}"), "twice"),
-        (trtllm("{0: &a [*a, *a]}"), "layer 0 is not a list"),
+        (trtllm("{0: &a [*a, *a]}"), "refers to itself"),
         (trtllm("!!python/object/apply:os.getcwd []"), "YAML is invalid"),
         (trtllm("[" * 100_000), "nested too deeply|nesting depth"),
     ],

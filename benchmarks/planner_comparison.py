@@ -14,7 +14,7 @@ import numpy as np
 from peer_planners import PEERS
 
 import eplb
-from eplb.core._layout import arrivals, contiguous_layout, mean_over_peak
+from eplb.core import arrivals, contiguous_layout, mean_over_peak
 
 
 def replay(plan, windows, layout):

@@ -1,6 +1,7 @@
 """Layouts, loads, model shapes, files and errors: what every other package builds on."""
 
 from eplb.core._atomic import atomic_write, check_writable
+from eplb.core._dispatch import DISPATCH_RULES, balance, check_dispatch, mean_over_peak, nearest_shares, rank_load
 from eplb.core._errors import (
     EplbError,
     FormatError,
@@ -13,22 +14,23 @@ from eplb.core._errors import (
 )
 from eplb.core._layout import (
     arrivals,
-    balance,
     check_fit,
     check_layout,
     check_load,
     contiguous_layout,
     interleaved_layout,
     keep_slots,
-    mean_over_peak,
-    rank_load,
+    node_of_ranks,
     replica_counts,
     slots_per_rank,
+    survivable,
+    used_slots,
 )
 from eplb.core._model import ModelShape, read_model
 from eplb.core._priorities import LEVELS, format_schedule, group_options, level_values, parse_schedule, priorities
 
 __all__ = [
+    "DISPATCH_RULES",
     "LEVELS",
     "EplbError",
     "FormatError",
@@ -42,6 +44,7 @@ __all__ = [
     "atomic_write",
     "balance",
     "check_choice",
+    "check_dispatch",
     "check_fit",
     "check_layout",
     "check_load",
@@ -53,10 +56,14 @@ __all__ = [
     "keep_slots",
     "level_values",
     "mean_over_peak",
+    "nearest_shares",
+    "node_of_ranks",
     "parse_schedule",
     "priorities",
     "rank_load",
     "read_model",
     "replica_counts",
     "slots_per_rank",
+    "survivable",
+    "used_slots",
 ]

@@ -1,5 +1,7 @@
 """Layouts, `[layers, ranks, slots]` of expert ids, and what follows from one."""
 
+import math
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -105,40 +107,50 @@ def replica_counts(layout: np.ndarray, experts: int) -> np.ndarray:
     return np.bincount(keys[layout >= 0], minlength=layers * experts).reshape(layers, experts)
 
 
+def used_slots(layout: np.ndarray) -> np.ndarray:
+    """`[layers]`: each layer's slots on a rank, less the -1 that pad it to the widest layer."""
+    return ((layout >= 0).any(1) * np.arange(1, layout.shape[2] + 1)).max(1)
+
+
+def node_of_ranks(ranks: int, nodes: int) -> np.ndarray:
+    """`[ranks]`: nodes are runs of consecutive ranks, as equal as can be."""
+    return np.arange(ranks) * nodes // ranks
+
+
 def arrivals(before: np.ndarray, after: np.ndarray) -> np.ndarray:
-    """True for each slot of `after` whose expert that rank did not hold in `before`: the moves."""
-    return (after[..., :, None] != before[..., None, :]).all(-1)
+    """True for each slot of `after` whose expert that rank did not hold in `before`: the moves. Emptying is none."""
+    shape = np.broadcast_shapes(before.shape[:-1], after.shape[:-1])
+    if not (before.size and after.size):
+        return np.broadcast_to(after >= 0, (*shape, after.shape[-1])).copy()
+    # Each rank's ids get a range of their own, so that one sorted list serves all ranks.
+    span = int(max(before.max(), after.max())) + 2
+    offsets = np.arange(math.prod(shape)).reshape(*shape, 1) * span
+    held, wanted = (np.sort(before).astype(np.int64) + offsets).ravel(), after.astype(np.int64) + offsets
+    return (held.take(held.searchsorted(wanted), mode="clip") != wanted) & (after >= 0)
 
 
 def keep_slots(before: np.ndarray, after: np.ndarray) -> np.ndarray:
-    """Reorder each rank of `after` so that survivors stay in their slots. Neither may hold an expert twice."""
-    aligned = before.copy()
-    aligned[arrivals(after, before)] = after[arrivals(before, after)]
+    """Reorder each rank of `after` so that survivors stay in their slots. Neither may hold an expert twice.
+
+    Arrivals take the lowest slots that are free, so the -1 that pad a narrow layer stay at the end.
+    """
+    free, arriving = arrivals(after, before) | (before < 0), arrivals(before, after)
+    aligned = np.where(free, -1, before) if before.dtype.kind == "i" else before.copy()
+    aligned[free & (free.cumsum(-1) <= arriving.sum(-1, keepdims=True))] = after[arriving]
     return aligned
 
 
-def rank_load(load: np.ndarray, layout: np.ndarray) -> np.ndarray:
-    """`[..., layers, ranks]` from load `[..., layers, experts]`, replicas splitting evenly."""
-    per_replica = load / replica_counts(layout, load.shape[-1])
-    per_slot = per_replica[..., np.arange(len(layout))[:, None, None], layout]
-    return (per_slot if layout.min() >= 0 else per_slot * (layout >= 0)).sum(-1)
+def survivable(layout: np.ndarray, domain: ArrayLike | None = None) -> np.ndarray:
+    """True for each rank whose loss leaves a copy of every expert in every layer.
 
-
-def mean_over_peak(ranks: np.ndarray) -> float:
-    """Balance of rank loads `[..., ranks]`. Rows without tokens say nothing and are left out."""
-    peak = ranks.max(-1)
-    busy = peak > 0
-    return float((ranks.mean(-1)[busy] / peak[busy]).mean()) if busy.any() else 1.0
-
-
-def balance(load: ArrayLike, layout: ArrayLike) -> float:
-    """Mean rank load over peak rank load, per step and layer, then averaged; 1 is perfect.
-
-    `load` is `[layers, experts]` or `[steps, layers, experts]`, and `layout` is `[layers, ranks, slots]`.
-    Replicas split their expert's tokens evenly. A slot of -1 is empty, and a rank with only such slots is down.
+    With `domain`, the number of each rank's node or host, the same for each of those.
     """
-    counts = check_load(load)
-    ids = check_layout(layout, counts.shape[-1], allow_twice=True, allow_empty=True)
-    if len(ids) != counts.shape[1]:
-        raise InvalidArgumentError(f"load has {counts.shape[1]} layers but layout has {len(ids)}.")
-    return mean_over_peak(rank_load(counts, ids)[..., (ids >= 0).any((0, 2))])
+    layers, ranks, _ = layout.shape
+    owner = np.arange(ranks) if domain is None else np.asarray(domain, np.int64)
+    layer, rank, slot = np.nonzero(layout >= 0)
+    experts = int(layout.max()) + 1
+    key = layer * experts + layout[layer, rank, slot]
+    some_holder = np.zeros(layers * experts, np.int64)
+    some_holder[key] = owner[rank]
+    elsewhere_too = np.bincount(key, owner[rank] != some_holder[key]) > 0
+    return np.bincount(owner[rank[~elsewhere_too[key]]], minlength=owner.max() + 1) == 0

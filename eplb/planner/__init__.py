@@ -1,7 +1,7 @@
 """Arrays in, layouts out. Uses numpy and numba, never torch."""
 
 from eplb.planner._deepseek import rebalance_experts, slot_tables
-from eplb.planner._measure import least_peak
+from eplb.planner._measure import least_peak, split_load
 from eplb.planner._options import resolve
 from eplb.planner._plan import Plan
 from eplb.planner._planner import Planner, warm_up
@@ -18,5 +18,6 @@ __all__ = [
     "slot_tables",
     "split",
     "split_layer",
+    "split_load",
     "warm_up",
 ]

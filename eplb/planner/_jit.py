@@ -4,20 +4,48 @@ Numba notices a change only in a kernel's own file, so a kernel calls no kernel 
 fastmath, exp or log in them, since ranks on different processors must arrive at the same plan.
 """
 
+import logging
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.caching import FunctionCache
+
+_log = logging.getLogger("eplb.planner")
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+class _OptionalCache(FunctionCache):
+    """A full disk or a damaged file costs a compilation, and nothing else."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        try:
+            return super().load_overload(sig, target_context)
+        except Exception as error:  # unpickling a damaged file can raise anything
+            _log.warning("compiling %s again, since its cache cannot be read: %r", self._name, error)
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        try:
+            super().save_overload(sig, data)
+        except Exception as error:  # saving reads the index first
+            _log.warning(
+                "%s is not cached, so each process compiles it: %r. Set NUMBA_CACHE_DIR to a folder with room.",
+                self._name,
+                error,
+            )
+
+
 def kernel(function: Function) -> Function:
     """Compile on the first call, and keep the result on disk where some folder can be written."""
-    try:
-        return cast(Function, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
-    except RuntimeError:  # neither the install nor the user's cache folder is writable
-        return cast(Function, numba.njit(nogil=True, error_model="numpy")(function))
+    compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    with suppress(RuntimeError):  # neither the install nor the user's cache folder is writable
+        compiled._cache = _OptionalCache(function)  # noqa: SLF001  as numba's enable_caching does, with our class
+    return cast(Function, compiled)
 
 
 def part(function: Callable[..., Any]) -> Callable[..., Any]:

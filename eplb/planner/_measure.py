@@ -2,8 +2,12 @@
 
 import numpy as np
 
+from eplb.core import rank_load
 from eplb.planner._jit import kernel
 from eplb.planner._options import Site
+from eplb.planner._split import split_layer
+
+GRAINS = 2**30  # a load that is not whole tokens is split in this many parts
 
 
 def with_wakes(counts: np.ndarray, wake_cost: float) -> np.ndarray:
@@ -11,9 +15,35 @@ def with_wakes(counts: np.ndarray, wake_cost: float) -> np.ndarray:
     return counts + wake_cost * (counts > 0) if wake_cost else counts
 
 
-def balance_at(peak: np.ndarray, ideal: np.ndarray) -> float:
-    busy = ideal > 0
-    return min(float((ideal[busy] / peak[busy]).mean()), 1.0) if busy.any() else 1.0
+def balance_at(peak: np.ndarray, ideal: np.ndarray, weights: np.ndarray | None = None) -> float:
+    """The mean of `ideal` over `peak`, both `[steps, layers]`, with `weights` for the steps."""
+    weight = (ideal > 0) * (1.0 if weights is None else weights[:, None])
+    counted = weight > 0
+    return min(float((ideal / np.where(counted, peak, 1) * weight).sum() / weight.sum()), 1.0) if counted.any() else 1.0
+
+
+def split_load(load: np.ndarray, layout: np.ndarray, wake_cost: float = 0.0) -> np.ndarray:
+    """`rank_load` under `eplb.split`. The load need not be whole tokens."""
+    counts = np.asarray(load, np.float64).reshape(-1, *load.shape[-2:])
+    total = counts.sum(-1, keepdims=True)
+    is_whole = (counts == np.rint(counts)).all(-1, keepdims=True) & (total < 2**40)
+    grain = np.where(is_whole, 1.0, np.maximum(total / GRAINS, 1e-300))
+    whole = np.rint(counts / grain).astype(np.int64, order="C")
+    time = np.empty((len(counts), *layout.shape[:2]))
+    for layer, held in enumerate(np.array(layout, np.int64, order="C")):
+        tokens = np.array([split_layer(step, held) for step in whole[:, layer]]).reshape(-1, *held.shape)
+        time[:, layer] = tokens.sum(-1) * grain[:, layer] + wake_cost * (tokens > 0).sum(-1)
+    return time.reshape(*load.shape[:-1], -1)
+
+
+def peak_under_rule(counts: np.ndarray, layout: np.ndarray, site: Site, wake_cost: float) -> np.ndarray:
+    """`[steps, layers]`: the time of the slowest rank, for a layout of the ranks that are up."""
+    if site.dispatch == "even":
+        return peak_time(counts, layout, site.slowness, wake_cost)
+    whole = np.full((len(layout), site.all_ranks, layout.shape[2]), -1)
+    whole[:, site.up] = layout
+    time = rank_load(counts, whole, site.dispatch, site.all_nodes, wake_cost)
+    return (time[..., site.up] * site.slowness).max(-1)
 
 
 @kernel
@@ -39,7 +69,8 @@ def peak_time(counts: np.ndarray, layout: np.ndarray, slowness: np.ndarray, wake
 
 def least_peak(cost: np.ndarray, ideal: np.ndarray, site: Site, slots: np.ndarray) -> np.ndarray:
     """`[steps, layers]`: no layout with these `slots` per layer does better, even one made for that step alone."""
-    bound = _crowded_rank(np.sort(cost), ideal, site.slowness, slots)
+    # Only even shares bound the heaviest replica. Under the other rules it may get almost nothing.
+    bound = _crowded_rank(np.sort(cost), ideal, site.slowness, slots) if site.dispatch == "even" else ideal
     if site.local and not site.pins:
         node_slowness = site.of_nodes.slowness
         groups = np.sort(cost.reshape(*cost.shape[:2], site.groups, -1).sum(-1))

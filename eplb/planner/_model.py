@@ -50,7 +50,7 @@ class Model:
         offers: list[tuple[float, int, float]] = []
 
         def offer(index: int, now: float) -> None:
-            if slots[index] < self.site.most_slots:
+            if slots[index] < self.site.most_slots[index]:
                 then = peak(index, slots[index] + 1)
                 heapq.heappush(offers, (then - now if busy[index] else np.inf, index, then))
 
@@ -74,9 +74,10 @@ class Model:
         """`current` with second copies and unused columns emptied, and the nearest valid layout."""
         used = np.arange(current.shape[2]) < slots[:, None, None]
         kept = np.where(used, current, -1)
-        ordered = np.sort(kept)
-        if ((ordered[..., 1:] == ordered[..., :-1]) & (ordered[..., 1:] >= 0)).any():
-            kept[np.tril(kept[..., :, None] == kept[..., None, :], -1).any(-1)] = -1
+        order = np.argsort(kept, kind="stable")
+        ordered = np.take_along_axis(kept, order, -1)
+        ordered[..., 1:][ordered[..., 1:] == ordered[..., :-1]] = -1
+        np.put_along_axis(kept, order, ordered, -1)
         broken = ((kept < 0) & used).any((1, 2)) | ~replica_counts(kept, self.forecast.mean.shape[1]).all(1)
         valid = kept.copy()
         for index in {*np.flatnonzero(broken).tolist(), *self.site.pins}:

@@ -10,9 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from eplb.core import InvalidArgumentError, check_fit
+from eplb.core import InvalidArgumentError, check_dispatch, check_fit, node_of_ranks
 
 Pin = int | Sequence[int] | str
+
+MOST_PARTS = 2**16  # ranks, slots, nodes or groups
+MOST_SLOTS = 2**27  # in all layers together: a GiB as int64
+RANGES = {"min_gain": (0, 1e6), "move_cost": (0, 1e9), "cross_node_cost": (1, 1e6), "wake_cost": (0, 1e9)}
 
 
 @dataclass(eq=False)
@@ -33,6 +37,8 @@ class PlannerOptions:
     down_ranks: Sequence[int] = ()
     slot_budget: int | None = None
     wake_cost: float = 0.0
+    dispatch: str = "even"
+    layer_slots: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         _check(self)
@@ -40,20 +46,25 @@ class PlannerOptions:
 
 def _check(options: PlannerOptions) -> None:
     for name in ("ranks", "slots_per_rank", "nodes", "groups"):
-        check_whole(name, getattr(options, name), 1)
+        check_whole(name, getattr(options, name), 1, MOST_PARTS + 1)
     for name in ("max_moves", "max_moves_per_rank", "slot_budget"):
         if getattr(options, name) is not None:
             check_whole(name, getattr(options, name), 0)
-    for name, least in (("min_gain", 0), ("move_cost", 0), ("cross_node_cost", 1), ("wake_cost", 0)):
+    for name, (least, most) in RANGES.items():
         value = getattr(options, name)
-        if not (isinstance(value, numbers.Real) and least <= float(value) < math.inf):
-            raise InvalidArgumentError(f"{name} is {value!r}; expected a finite number, {least} or more.")
+        if not (isinstance(value, numbers.Real) and least <= value <= most):
+            raise InvalidArgumentError(f"{name} is {value!r:.60}; expected a number from {least} to {most:g}.")
+    check_dispatch(options.dispatch)
+    if options.layer_slots is not None and options.slot_budget is not None:
+        raise InvalidArgumentError("layer_slots fixes what slot_budget would choose. Give only one of them.")
     if options.nodes > options.ranks:
         raise InvalidArgumentError(f"{options.nodes} nodes is more than the {options.ranks} ranks. Use fewer nodes.")
     if options.group_locality not in (None, True, False):
-        raise InvalidArgumentError(f"group_locality is {options.group_locality!r}; expected True, False or None.")
+        raise InvalidArgumentError(f"group_locality is {options.group_locality!r:.60}; expected True, False or None.")
     if options.pinned is not None and not isinstance(options.pinned, Mapping):
-        raise InvalidArgumentError(f"pinned is {options.pinned!r}; expected a dict such as {{7: 0, (3, 9): 'all'}}.")
+        raise InvalidArgumentError(
+            f"pinned is {options.pinned!r:.60}; expected a dict such as {{7: 0, (3, 9): 'all'}}."
+        )
     _speeds(options)
 
 
@@ -61,14 +72,19 @@ def _speeds(options: PlannerOptions) -> np.ndarray:
     """`[ranks]`, zero for those that are down."""
     try:
         speed = np.ones(options.ranks) if options.rank_speed is None else np.array(options.rank_speed, np.float64)
-        usable = speed.shape == (options.ranks,) and 0 < speed.min() <= speed.max() < 1e3 * speed.min()
-    except (TypeError, ValueError):
+        usable = (
+            speed.shape == (options.ranks,)
+            and 0 < speed.min() <= speed.max() < np.inf
+            and speed.max() / 1e3 < speed.min()
+        )
+    except (TypeError, ValueError, OverflowError):
         usable = False
     if not usable:
         raise InvalidArgumentError(
             f"rank_speed must be {options.ranks} positive numbers within a factor of 1000 of each other. "
             "Name a rank that does no work in down_ranks."
         )
+    speed /= speed.max()
     speed[_rank_list("down_ranks", options.down_ranks, options.ranks)] = 0
     if not speed.any():
         raise InvalidArgumentError("every rank is in down_ranks. At least one must be up.")
@@ -87,7 +103,10 @@ class Site:
     cross_node_cost: float
     pins: dict[int, list[tuple[int, int]]]  # layer: (rank, expert)
     fewest_slots: np.ndarray  # [layers]
-    most_slots: int
+    most_slots: np.ndarray  # [layers]
+    dispatch: str
+    all_ranks: int  # also those that are down, which still send tokens
+    all_nodes: int
 
     @cached_property
     def node_ranks(self) -> list[slice]:
@@ -97,24 +116,29 @@ class Site:
     def of_nodes(self) -> "Site":
         """The site one level up, whose ranks are the nodes."""
         slowness, nodes = 1 / np.bincount(self.node, 1 / self.slowness), np.arange(len(self.node_ranks))
-        return replace(self, up=nodes, slowness=slowness, node=nodes, groups=1, local=False, cross_node_cost=1.0)
+        return replace(
+            self, up=nodes, slowness=slowness, node=nodes, groups=1, local=False, cross_node_cost=1.0, dispatch="even"
+        )
 
 
 def check_whole(name: str, value: object, least: int, below: float = math.inf) -> None:
     if isinstance(value, bool) or not (isinstance(value, numbers.Integral) and least <= int(value) < below):
         expected = f"{least} or more" if below == math.inf else f"{least} to {below - 1}"
-        raise InvalidArgumentError(f"{name} is {value!r}; expected a whole number, {expected}.")
+        raise InvalidArgumentError(f"{name} is {value!r:.60}; expected a whole number, {expected}.")
 
 
 def resolve(options: PlannerOptions, layers: int, experts: int) -> Site:
     _check(options)  # they may have changed since the last plan
     speed = _speeds(options)
     up = np.flatnonzero(speed)
-    slots = options.slots_per_rank if options.slot_budget is None else min(options.slots_per_rank, experts)
-    check_fit(experts, len(up), slots)
+    slots = _layer_slots(options, layers, experts)
+    check_fit(experts, len(up), int(slots.min()))
+    check_fit(experts, len(up), int(slots.max()))
     if experts % options.groups:
         raise InvalidArgumentError(f"{experts} experts do not divide into {options.groups} groups of equal size.")
-    _, node, node_ranks = np.unique(up * options.nodes // options.ranks, return_inverse=True, return_counts=True)
+    _, node, node_ranks = np.unique(
+        node_of_ranks(options.ranks, options.nodes)[up], return_inverse=True, return_counts=True
+    )
     pins = _pins(options, layers, experts, up)
 
     # Slots that each layer needs on a rank: `anywhere` without groups on nodes, and `at_home` with them.
@@ -125,19 +149,20 @@ def resolve(options: PlannerOptions, layers: int, experts: int) -> Site:
         on_rank, pinned = np.bincount([rank for rank, _ in pairs], minlength=len(up)), {expert for _, expert in pairs}
         anywhere[layer] = max(on_rank.max(), -(-(experts - len(pinned) + len(pairs)) // len(up)))
         at_home[layer] = max(anywhere[layer], np.ceil((node_experts + np.bincount(node, on_rank)) / node_ranks).max())
-    if anywhere.max() > slots:
+    if (anywhere > slots).any():
+        layer = int((anywhere - slots).argmax())
         raise InvalidArgumentError(
-            f"too few slots: with its pinned experts, layer {anywhere.argmax()} needs {anywhere.max()} per rank and "
-            f"has {slots}. Pin fewer experts or add slots."
+            f"too few slots: with its pinned experts, layer {layer} needs {anywhere[layer]} per rank and "
+            f"has {slots[layer]}. Pin fewer experts or add slots."
         )
-    budget = layers * slots if options.slot_budget is None else options.slot_budget
+    budget = slots.sum() if options.slot_budget is None else options.slot_budget
     if anywhere.sum() > budget:
         raise InvalidArgumentError(
             f"too few slots: slot_budget is {budget}, and {layers} layers need {anywhere.sum()} on each rank."
         )
 
-    fits = at_home.max() <= min(slots, node_experts) and at_home.sum() <= budget
-    fillable = slots <= node_experts or options.slot_budget is not None
+    fits = (at_home <= np.minimum(slots, node_experts)).all() and at_home.sum() <= budget
+    fillable = slots.max() <= node_experts or options.slot_budget is not None
     possible = options.groups % len(node_ranks) == 0 and fits and fillable
     if options.group_locality and not possible:
         raise InvalidArgumentError(
@@ -154,8 +179,31 @@ def resolve(options: PlannerOptions, layers: int, experts: int) -> Site:
         float(options.cross_node_cost) if len(node_ranks) > 1 else 1.0,
         pins,
         at_home if local else anywhere,
-        min(slots, node_experts) if local else slots,
+        np.minimum(slots, node_experts) if local else slots,
+        options.dispatch,
+        options.ranks,
+        options.nodes,
     )
+
+
+def _layer_slots(options: PlannerOptions, layers: int, experts: int) -> np.ndarray:
+    """`[layers]`: the most slots that each may use on a rank."""
+    if layers * options.ranks * options.slots_per_rank > MOST_SLOTS:
+        raise InvalidArgumentError(
+            f"{layers} layers x {options.ranks} ranks x {options.slots_per_rank} slots is more than the "
+            f"{MOST_SLOTS} slots that a layout may have. Check the shape."
+        )
+    if options.layer_slots is None:
+        widest = options.slots_per_rank if options.slot_budget is None else min(options.slots_per_rank, experts)
+        return np.full(layers, widest)
+    listed = list(options.layer_slots) if np.iterable(options.layer_slots) else []
+    if len(listed) != layers:
+        raise InvalidArgumentError(
+            f"layer_slots is {options.layer_slots!r:.60}; expected a number for each of {layers} layers."
+        )
+    for slots in listed:
+        check_whole("a number in layer_slots", slots, 1, options.slots_per_rank + 1)
+    return np.array(listed, np.int64)
 
 
 def _rank_list(name: str, ranks: Any, count: int) -> list[int]:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike
 
-from eplb.core import InvalidArgumentError, check_load, contiguous_layout, replica_counts
+from eplb.core import InvalidArgumentError, check_load, contiguous_layout, replica_counts, used_slots
 from eplb.planner._forecast import Forecast
-from eplb.planner._measure import balance_at, least_peak, peak_time, with_wakes
+from eplb.planner._measure import balance_at, least_peak, peak_under_rule, with_wakes
 from eplb.planner._model import Model, moves, return_to_slots
 from eplb.planner._options import PlannerOptions, resolve
 from eplb.planner._plan import Plan
@@ -32,22 +32,33 @@ class Planner(PlannerOptions):
     down_ranks          they get no experts: their slots are -1
     slot_budget         a rank's slots in all layers together; a layer gets up to `slots_per_rank`, and the rest are -1
     wake_cost           the time to read one expert's weights, in tokens
+    dispatch            how the engine shares an expert's tokens between replicas: "even", "split" or "nearest"
+    layer_slots         each layer's slots on a rank, where they differ; the rest, up to `slots_per_rank`, are -1
     """
 
     _forecast: Forecast | None = field(default=None, init=False, repr=False)
 
-    def plan(self, load: ArrayLike, current: ArrayLike | None = None, *, total: ArrayLike | None = None) -> Plan:
+    def plan(
+        self,
+        load: ArrayLike,
+        current: ArrayLike | None = None,
+        *,
+        total: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+    ) -> Plan:
         """Plan for the window after `load`, which is `[layers, experts]` or `[steps, layers, experts]`.
 
         `current` is the live layout, `[layers, ranks, slots]`. It may lack experts, hold some twice on a rank and have
         slots of -1; those are repaired, even past the limits. Without it, earlier windows are forgotten.
         If `load` is a sample of the window's steps, `total` is the whole window's `[layers, experts]`.
+        `weights`, `[steps]`, is the time that each step stands for. The plan and its balance are then weighted by time.
         """
         counts = _check_counts(load)
         _, layers, experts = counts.shape
-        tokens = counts.sum(0) if total is None else _check_total(total, (layers, experts))
+        time = None if weights is None else _check_weights(weights, len(counts))
+        tokens = _weighted_total(counts, time) if total is None else _check_total(total, (layers, experts))
         if not counts.any():
-            counts = tokens[None]
+            counts, time = tokens[None], None
         site, wake_cost = resolve(self, layers, experts), float(self.wake_cost)
         shape = (layers, self.ranks, self.slots_per_rank)
         previous = None if current is None else _check_current(current, shape, experts)
@@ -59,7 +70,7 @@ class Planner(PlannerOptions):
         ideal = cost.sum(-1)
 
         def balance(layout: np.ndarray) -> float:
-            return balance_at(peak_time(counts, layout, site.slowness, wake_cost), ideal)
+            return balance_at(peak_under_rule(counts, layout, site, wake_cost), ideal, time)
 
         live = None if previous is None else np.ascontiguousarray(previous[:, site.up])
         slots = self._slots(model, live, busy)
@@ -83,17 +94,19 @@ class Planner(PlannerOptions):
         layout[:, site.up] = chosen
         bound = least_peak(cost, ideal, site, slots)
         self._forecast = model.forecast
-        return Plan(layout, previous, moved, before, after, bound.mean(0) / len(site.up), balance_at(bound, ideal))
+        return Plan(
+            layout, previous, moved, before, after, bound.mean(0) / len(site.up), balance_at(bound, ideal, time)
+        )
 
     def _slots(self, model: Model, live: np.ndarray | None, busy: np.ndarray) -> np.ndarray:
         """`[layers]`: the slots that each uses on a rank."""
         site = model.site
         if self.slot_budget is None:
-            return np.full(len(busy), site.most_slots)
-        budget = min(self.slot_budget, len(busy) * site.most_slots)
+            return site.most_slots
+        budget = min(self.slot_budget, int(site.most_slots.sum()))
         if live is not None:  # an engine allocates its slots once, so a spread that fits the budget stays
-            slots = ((live >= 0) * np.arange(1, live.shape[2] + 1)).max((1, 2))
-            if slots.sum() == budget and (site.fewest_slots <= slots).all() and slots.max() <= site.most_slots:
+            slots = used_slots(live)
+            if slots.sum() == budget and (site.fewest_slots <= slots).all() and (slots <= site.most_slots).all():
                 return slots
         return model.spread(budget, busy)
 
@@ -109,6 +122,27 @@ def _check_counts(load: ArrayLike) -> np.ndarray:
     if counts.max() > 1e100:
         raise InvalidArgumentError(f"load has a count of {counts.max():.3g}, too large to add up. Scale it down.")
     return np.require(counts, requirements=["C", "W"])  # any other kind of array would be compiled for anew
+
+
+def _check_weights(weights: ArrayLike, steps: int) -> np.ndarray:
+    try:
+        time = np.array(weights, np.float64)
+        usable = time.shape == (steps,) and time.min() >= 0 and 0 < time.max() < np.inf
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        usable = False
+    if not usable:
+        raise InvalidArgumentError(f"weights must be {steps} finite numbers, one a step: none negative, and not all 0.")
+    return time / time.max()
+
+
+def _weighted_total(counts: np.ndarray, time: np.ndarray | None) -> np.ndarray:
+    """`[layers, experts]`: as many tokens as `counts` has, with each step's part in proportion to its time."""
+    if time is None:
+        return counts.sum(0)
+    sizes = counts.sum((1, 2))
+    scale = time / np.where(sizes > 0, sizes, np.inf)
+    mixed = (counts * scale[:, None, None]).sum(0)
+    return mixed * (sizes.sum() / mixed.sum()) if mixed.any() else mixed
 
 
 def _check_total(total: ArrayLike, shape: tuple[int, int]) -> np.ndarray:

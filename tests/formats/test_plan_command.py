@@ -6,7 +6,7 @@ from load_files import as_csv, save_npz, save_sglang_json, skewed_load, wide_row
 from model_configs import DEEPSEEK_V3, write_config
 
 import eplb
-from eplb.core._layout import arrivals, check_layout, rank_load
+from eplb.core import arrivals, check_layout, rank_load
 from eplb.formats._placement import FORMATS, Placement, read_placement, write_placement
 
 LOAD = skewed_load(dense_layers=2)

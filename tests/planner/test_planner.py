@@ -6,7 +6,7 @@ from optimum import best_peak
 
 import eplb
 from eplb import Planner
-from eplb.core._layout import arrivals, contiguous_layout, interleaved_layout, rank_load, replica_counts
+from eplb.core import arrivals, contiguous_layout, interleaved_layout, rank_load, replica_counts
 
 
 def skewed(seed, layers=4, experts=64, sigma=0.7):

@@ -1,6 +1,5 @@
 """The main function of an embedded scheduler's process."""
 
-import logging
 import os
 import select
 import signal
@@ -10,6 +9,7 @@ from contextlib import suppress
 
 from eplb.core import EplbError
 from eplb.scheduler._daemon import Daemon, prepare_process
+from eplb.scheduler._logs import set_up_logging
 from eplb.scheduler._options import Options
 from eplb.wire import Connection
 
@@ -17,14 +17,15 @@ from eplb.wire import Connection
 def main(descriptor: int, parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    logging.basicConfig(format="eplb scheduler: %(message)s", level=logging.WARNING)
     line = Connection(socket.socket(fileno=descriptor))
     ready, orphaned = threading.Event(), threading.Event()
     with suppress(KeyboardInterrupt, EOFError, BrokenPipeError):
         config = line.recv()
         threading.Thread(target=_watch, args=(descriptor, parent, ready, orphaned), daemon=True).start()
         try:
-            daemon = Daemon((config["host"], config["port"]), config["key"], Options.from_keywords(config["options"]))
+            options = Options.from_keywords(config["options"])
+            set_up_logging(options, embedded=True)
+            daemon = Daemon((config["host"], config["port"]), config["key"], options)
         except EplbError as error:
             line.send(error)
             return

@@ -10,8 +10,9 @@ from typing import Any
 
 from eplb.scheduler._jobs import Jobs
 from eplb.scheduler._listener import Listener
+from eplb.scheduler._logs import set_up_logging
 from eplb.scheduler._metrics import Monitor
-from eplb.scheduler._options import Options, option_names
+from eplb.scheduler._options import LOG_OPTIONS, Options, option_names
 from eplb.scheduler._server import MAX_CONNECTIONS, Server
 from eplb.wire import DEFAULT_PORT, Address, format_address, resolve_key
 
@@ -85,9 +86,12 @@ def run_scheduler(args: Any) -> None:
     address = (values.pop("host", None) or "127.0.0.1", values.pop("port", DEFAULT_PORT))
     key = resolve_key(values.pop("auth_key", None))
     if not isinstance(args, Mapping):
-        # An engine's namespace has flags of its own.
-        values = {name: value for name, value in values.items() if name in option_names()}
-    serve(address, key, Options.from_keywords(values))
+        # An engine's namespace has flags of its own, also for its log.
+        values = {name: values[name] for name in option_names() if name in values and name not in LOG_OPTIONS}
+    options = Options.from_keywords(values)
+    if options.verbose or options.log_format:
+        set_up_logging(options)
+    serve(address, key, options)
 
 
 def serve(address: Address, key: bytes, options: Options) -> None:

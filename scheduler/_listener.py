@@ -7,6 +7,7 @@ import socket
 import ssl
 import time
 from collections.abc import Callable, Collection, Generator
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -135,6 +136,8 @@ class Listener:
         """Call once `run` has returned."""
         self._selector.close()
         for sock in (*self._strangers, self._socket, self._wake, self._woken):
+            with suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)  # or a fork of this process would keep the port
             sock.close()
 
 

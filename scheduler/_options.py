@@ -20,6 +20,8 @@ _RANGES = {
     "max_bytes_per_step": (1, math.inf),
     "bandwidth": (1, math.inf),
     "silent_seconds": (0.01, 86400),
+    "stalled_seconds": (0.01, 86400),
+    "slot_budget": (1, MAX_LAYERS * MAX_EXPERTS),
     "metrics_port": (0, 65535),
     "world_size": (1, MAX_RANKS),
     "expert_num": (1, MAX_EXPERTS),
@@ -27,12 +29,13 @@ _RANGES = {
     "max_move": (0, math.inf),
     "redundant": (0, MAX_EXPERTS),
 }
-_FRACTIONAL = ("bandwidth", "silent_seconds", "min_gain", "move_cost", "cross_node_cost", "wake_cost")
+_COSTS = ("min_gain", "move_cost", "cross_node_cost", "wake_cost", "away_cost")
+_FRACTIONAL = ("bandwidth", "silent_seconds", "stalled_seconds", *_COSTS)
 _PARSERS: dict[str, Any] = {"bandwidth": parse_bandwidth, "max_bytes_per_step": parse_bytes, "mode": str.upper}
-_TEXTS = ("record", "warm_start", "metrics_host", "tls_cert", "tls_key")
-_WHOLE_DAEMON = ("metrics_port", "metrics_host", "tls_cert", "tls_key", "job_keys", "jobs")
-# They leave slots empty, and running ranks fill every slot.
-_OFFLINE_ONLY = ("down_ranks", "slot_budget")
+_TEXTS = ("record", "warm_start", "metrics_host", "tls_cert", "tls_key", "state")
+LOG_OPTIONS = ("verbose", "log_format")
+_WHOLE_DAEMON = ("metrics_port", "metrics_host", "tls_cert", "tls_key", "job_keys", "jobs", "state", *LOG_OPTIONS)
+_LARGEST = 2**63 - 1  # what the wire and the planner's kernels can hold
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,10 @@ class Options:
     max_bytes_per_step: int | None = None
     bandwidth: float | None = None  # bytes per second, until the ranks have timed a transfer
     silent_seconds: float = 10.0
+    stalled_seconds: float = 300.0  # of stepping without a commit, while a plan is under way
+    state: str | None = None  # the folder that keeps the operator's orders
+    verbose: bool = False
+    log_format: str | None = None
     record: str | None = None
     warm_start: str | None = None
     metrics_port: int | None = None
@@ -57,6 +64,9 @@ class Options:
     max_move: int | None = None
     redundant: int | None = None
     mode: str | None = None
+    # Keywords of eplb.Planner that mean something else for running ranks.
+    down_ranks: tuple[int, ...] = ()  # drained from the start
+    slot_budget: int | None = None  # only checked: a rank's slots are fixed when it attaches
     planner: Mapping[str, Any] = field(default_factory=dict)  # keywords of eplb.Planner
 
     @classmethod
@@ -76,16 +86,21 @@ class Options:
         for name, (least, most) in _RANGES.items():
             value = getattr(self, name)
             kind, word = (numbers.Real, "a number") if name in _FRACTIONAL else (numbers.Integral, "a whole number")
-            if value is not None and not (isinstance(value, kind) and least <= float(value) <= most):
+            if value is not None and not (isinstance(value, kind) and least <= value <= most):
                 span = f"of {least} or more" if most == math.inf else f"from {least} to {most}"
-                raise InvalidArgumentError(f"{name} is {value!r}; expected {word} {span}.")
+                raise InvalidArgumentError(f"{name} is {value!r:.60}; expected {word} {span}.")
         for name in _TEXTS:
             if not isinstance(getattr(self, name), str | None):
-                raise InvalidArgumentError(f"{name} is {getattr(self, name)!r}; expected a name.")
-        if not isinstance(self.observe_only, bool):
-            raise InvalidArgumentError(f"observe_only is {self.observe_only!r}; expected true or false.")
+                raise InvalidArgumentError(f"{name} is {getattr(self, name)!r:.60}; expected a name.")
+        for name in ("observe_only", "verbose"):
+            if not isinstance(getattr(self, name), bool):
+                raise InvalidArgumentError(f"{name} is {getattr(self, name)!r:.60}; expected true or false.")
+        if self.log_format not in (None, "text", "json"):
+            raise InvalidArgumentError(f"log_format is {self.log_format!r:.60}; expected text or json.")
+        if self.down_ranks and self.observe_only:
+            raise InvalidArgumentError("down_ranks moves experts, which observe_only forbids. Drop one of the two.")
         if self.mode not in (None, "A2A", "AG", "EX"):
-            raise InvalidArgumentError(f"mode is {self.mode!r}; expected A2A, AG or EX.")
+            raise InvalidArgumentError(f"mode is {self.mode!r:.60}; expected A2A, AG or EX.")
         if self.tls_key and not self.tls_cert:
             raise InvalidArgumentError("tls_key was given without tls_cert. Give both, or one file that holds both.")
         _mapping("job_keys", self.job_keys)
@@ -115,6 +130,11 @@ class Options:
                 raise ProtocolError(
                     f"it has {actual} {noun}, but the scheduler has --{flag} {getattr(self, flag)}; drop that flag"
                 )
+        if self.slot_budget and (slots := int((report.layout >= 0).sum(2).max(1).sum())) > self.slot_budget:
+            raise ProtocolError(
+                f"its layers have {slots} slots in all, but the scheduler has --slot-budget {self.slot_budget}; "
+                "start the ranks from a layout of `eplb plan --slot-budget`, or drop that flag"
+            )
 
     def planner_keywords(self, layers: int) -> dict[str, Any]:
         keywords = dict(self.planner)
@@ -130,7 +150,25 @@ def option_names() -> list[str]:
 
 def _planner_names() -> list[str]:
     parameters = inspect.signature(eplb.Planner).parameters
-    return [name for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY and name not in _OFFLINE_ONLY]
+    own = {"layer_slots", *(spec.name for spec in fields(Options))}  # the ranks report each layer's slots
+    return [name for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY and name not in own]
+
+
+def rank_list(name: str, value: Any) -> tuple[int, ...]:
+    listed = list(value) if isinstance(value, list | tuple | set | range) else [value]
+    for rank in listed:
+        if isinstance(rank, bool) or not (isinstance(rank, numbers.Integral) and 0 <= int(rank) < MAX_RANKS):
+            raise InvalidArgumentError(f"{name} has {rank!r:.60}; expected ranks from 0 to {MAX_RANKS - 1}.")
+    return tuple(sorted(set(map(int, listed))))
+
+
+def check_size(name: str, value: Any) -> None:
+    """Refuse a number too large to compute with, wherever in the option it stands."""
+    if isinstance(value, int) and abs(value) > _LARGEST:
+        raise InvalidArgumentError(f"{name} has a number above {_LARGEST:.0e}. Look for a typing mistake.")
+    if isinstance(value, Mapping | list | tuple | set):
+        for item in value.items() if isinstance(value, Mapping) else value:
+            check_size(name, item)
 
 
 def _mapping(name: str, value: Any) -> Mapping[Any, Any]:
@@ -141,16 +179,18 @@ def _mapping(name: str, value: Any) -> Mapping[Any, Any]:
 
 def _read(keywords: Mapping[Any, Any]) -> dict[str, Any]:
     """Check the names, and turn the forms that files and flags use into values."""
+    check_size("an option's name", list(keywords))
     given = {str(name).replace("-", "_").lower(): value for name, value in keywords.items() if value is not None}
     known = option_names()
     for name, value in given.items():
-        if name in _OFFLINE_ONLY:
-            raise InvalidArgumentError(f"{name} leaves slots empty, so it is for offline plans only. Remove it.")
         if name not in known:
             close = difflib.get_close_matches(name, known, 1)
             fix = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(known)}."
-            raise InvalidArgumentError(f"the scheduler has no option {name!r}. {fix}")
-        if name == "pinned":
+            raise InvalidArgumentError(f"the scheduler has no option {name!r:.60}. {fix}")
+        check_size(name, value)
+        if name == "down_ranks":
+            given[name] = rank_list(name, value)
+        elif name == "pinned":
             given[name] = {_pin(key): ranks for key, ranks in _mapping(name, value).items()}
         elif isinstance(value, str) and name in _PARSERS:
             given[name] = _PARSERS[name](value)
@@ -158,11 +198,12 @@ def _read(keywords: Mapping[Any, Any]) -> dict[str, Any]:
             with suppress(ValueError):  # YAML reads 1e3 as text, and templates quote numbers
                 number = float(value)
                 given[name] = int(number) if number.is_integer() and name not in _FRACTIONAL else number
+        check_size(name, given[name])
     return given
 
 
 def _pin(key: Any) -> Any:
     """JSON's keys are text, so an expert is "7", and one of a single layer "3/7"."""
-    if isinstance(key, str) and (match := re.fullmatch(r"(?:(\d+)/)?(\d+)", key)):
+    if isinstance(key, str) and (match := re.fullmatch(r"(?:(\d{1,9})/)?(\d{1,9})", key)):
         return (int(match[1]), int(match[2])) if match[1] else int(match[2])
     return key

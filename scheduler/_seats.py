@@ -6,10 +6,12 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import TimeoutError as NoAnswerError
+from dataclasses import dataclass
 from typing import Any
 
-from eplb.core import SchedulerError
+from eplb.core import ProtocolError, SchedulerError
 from eplb.scheduler._job import Job
+from eplb.scheduler._logs import JOB_THREAD
 from eplb.scheduler._loop import Command, Heartbeat, NewestQueue, Presence, Upload, event_key, run_job
 from eplb.scheduler._recorder import Recorder
 from eplb.scheduler._state import JobState
@@ -21,6 +23,37 @@ MAX_INSTRUCTIONS = 16  # waiting for one rank, besides its newest plan
 MAX_CONNECTIONS_PER_RANK = 8
 LEASE_SECONDS = 30.0  # a rank that has made no call for this long may be replaced
 _HANDOVER_SECONDS = 1.0  # for a dead holder's connections to be noticed
+
+
+@dataclass(frozen=True)
+class Claim:
+    """What a rank says of itself when it connects."""
+
+    rank: int
+    ranks: int | None
+    token: str  # the same on all connections of one session
+    instance: int  # the start of the engine; 0 if the rank does not say
+    epoch: int  # grows each time that engine regroups
+    says_goodbye: bool  # release 0.1.0 does not, so its ranks are taken to have closed however they leave
+
+    @classmethod
+    def from_hello(cls, hello: dict[str, Any]) -> "Claim":
+        rank, ranks = hello["rank"], hello.get("ranks")
+        size = ranks or MAX_RANKS
+        if not (isinstance(rank, int) and isinstance(size, int) and 0 <= rank < size <= MAX_RANKS):
+            raise SchedulerError(f"there is no rank {rank!r:.20} of {size!r:.20}; a job has at most {MAX_RANKS} ranks.")
+        instance, epoch = hello.get("instance", 0), hello.get("epoch", 0)
+        if not (isinstance(instance, int) and isinstance(epoch, int)):
+            raise ProtocolError(f"its instance and epoch are {instance!r:.20} and {epoch!r:.20}, not whole numbers.")
+        return cls(rank, ranks or None, str(hello.get("token")), instance, epoch, bool(hello.get("goodbye")))
+
+    def follows(self, other: "Claim") -> bool:
+        """Whether this is a later group of the same engine."""
+        return self.instance == other.instance != 0 and self.epoch > other.epoch
+
+    def clashes(self, other: "Claim") -> bool:
+        same_seat = self.rank == other.rank and self.token != other.token
+        return same_seat or (None not in (self.ranks, other.ranks) and self.ranks != other.ranks)
 
 
 class InstructionQueue:
@@ -50,6 +83,7 @@ class InstructionQueue:
 class UploadQueue:
     def __init__(self, runner: "Runner", rank: int, on_call: Callable[[], None]) -> None:
         self._runner, self._rank, self._on_call = runner, rank, on_call
+        self.closed = False
 
     def put(self, message: object) -> str:
         """Returns why the rank's previous message was dropped, if it was, so that its own log says so too."""
@@ -59,6 +93,10 @@ class UploadQueue:
         self._runner.inbox.put(Upload(self._rank, message))
         return refusal
 
+    def goodbye(self) -> None:
+        """The rank is closing in good order."""
+        self.closed = True
+
     def qsize(self) -> int:
         with self._runner.inbox.mutex:
             return sum(isinstance(e, Upload) and e.rank == self._rank for e in self._runner.inbox.queue.values())
@@ -67,12 +105,12 @@ class UploadQueue:
 class Seat:
     """One rank's claim: fresh queues, and the connections that may use them."""
 
-    def __init__(self, runner: "Runner", rank: int, ranks: int | None, token: str) -> None:
-        self.rank, self.ranks, self.token = rank, ranks, token
+    def __init__(self, runner: "Runner", claim: Claim) -> None:
+        self.rank, self.claim = claim.rank, claim
         self.connections: set[Connection] = set()
         self.last_call = time.monotonic()
         self.instructions = InstructionQueue(self._beat)
-        self.uploads = UploadQueue(runner, rank, self._touch)
+        self.uploads = UploadQueue(runner, claim.rank, self._touch)
         self._inbox = runner.inbox
 
     def _touch(self) -> None:
@@ -94,25 +132,21 @@ class Runner:
         self._changed = threading.Condition()
         self._closed = False
         arguments = (job, self.inbox, self._broadcast, self._publish, *([recorder.add] if recorder else []))
-        self.thread = threading.Thread(target=run_job, args=arguments, name=f"eplb-job-{job.name}", daemon=True)
+        self.thread = threading.Thread(target=run_job, args=arguments, name=JOB_THREAD + job.name, daemon=True)
         self.thread.start()
 
-    def claim(self, connection: Connection, rank: Any, ranks: Any, token: str) -> Seat:
-        expected = self.job.options.world_size
-        size = ranks or expected or MAX_RANKS
-        if not (isinstance(rank, int) and isinstance(size, int) and 0 <= rank < size <= MAX_RANKS):
-            raise SchedulerError(f"there is no rank {rank!r:.20} of {size!r:.20}; a job has at most {MAX_RANKS} ranks.")
-        if expected and size != expected:
-            raise SchedulerError(f"the job has {size} ranks, but the scheduler has --world_size {expected}. Drop it.")
+    def claim(self, connection: Connection, claim: Claim) -> Seat:
+        rank, ranks, expected = claim.rank, claim.ranks, self.job.options.world_size
+        if expected and (rank >= expected or ranks not in (None, expected)):
+            has = f"{ranks} ranks" if ranks else f"a rank {rank}"
+            raise SchedulerError(f"the job has {has}, but the scheduler has --world_size {expected}. Drop it.")
 
-        def rival() -> Seat | None:
+        def rival() -> Claim | None:
             live = (seat for seat in self.seats.values() if time.monotonic() - seat.last_call < LEASE_SECONDS)
-            for seat in live:
-                if (seat.rank == rank and seat.token != token) or (ranks and seat.ranks not in (None, ranks)):
-                    return seat
-            return None
+            return next((seat.claim for seat in live if claim.clashes(seat.claim)), None)
 
         with self._changed:
+            self._follow_regroup(claim)
             if not self._changed.wait_for(lambda: not rival(), _HANDOVER_SECONDS) and (holder := rival()):
                 held = f"rank {rank} is" if holder.rank == rank else f"a group of {holder.ranks} ranks is"
                 raise SchedulerError(
@@ -122,15 +156,28 @@ class Runner:
             if self._closed:
                 raise ConnectionAbortedError  # the rank tries again, as after any lost connection
             seat = self.seats.get(rank)
-            if seat is None or seat.token != token:
-                if seat:
-                    self.release(seat)
-                seat = self.seats[rank] = Seat(self, rank, ranks, token)
+            if seat is None or seat.claim.token != claim.token:
+                # Rivals that are still here have let their lease run out.
+                for lapsed in [other for other in self.seats.values() if claim.clashes(other.claim)]:
+                    self.release(lapsed)
+                seat = self.seats[rank] = Seat(self, claim)
                 self.inbox.put(Presence(rank, True, ranks))
             if len(seat.connections) >= MAX_CONNECTIONS_PER_RANK:
                 raise SchedulerError(f"rank {rank} is past the limit of {MAX_CONNECTIONS_PER_RANK} calls at a time.")
             seat.connections.add(connection)
             return seat
+
+    def _follow_regroup(self, claim: Claim) -> None:
+        """A new group takes all seats at once, since a rank that it left behind may never give up its own."""
+        for seat in list(self.seats.values()):
+            if seat.claim.follows(claim):
+                raise SchedulerError(
+                    f"refused by the scheduler: job {self.job.name} has regrouped since this rank joined. "
+                    "Give it the new group with regroup(), or stop it."
+                )
+            if claim.follows(seat.claim):
+                seat.uploads.goodbye()
+                self.release(seat)
 
     def release(self, seat: Seat) -> None:
         """End a claim as soon as one of its connections ends: a plan may have been lost with it."""

@@ -12,6 +12,7 @@ from typing import Any
 from eplb.core import EplbError, InvalidArgumentError, ProtocolError, SchedulerError
 from eplb.scheduler._jobs import MAX_JOBS, Control, Jobs, check_scope
 from eplb.scheduler._listener import Conversation, Listener, challenge_peer, server_tls
+from eplb.scheduler._seats import Claim
 from eplb.wire import HANDSHAKE_SECONDS, PROTOCOL_VERSION, Address, Connection, check_job_name, connect, resolve_key
 
 log = logging.getLogger("eplb.scheduler")
@@ -113,12 +114,13 @@ class Server(managers.Server):
         if scope is None and job in self._scopes.values():
             raise SchedulerError(f"refused by the scheduler: job {job} has a key of its own. Give its ranks that key.")
         runner = self._jobs.get_or_start(job)
-        seat = runner.claim(connection, hello["rank"], hello.get("ranks"), str(hello.get("token")))
-        cleanup.callback(runner.release, seat)
+        seat = runner.claim(connection, Claim.from_hello(hello))
+        # A fork of the rank only borrows the seat, which outlasts it.
+        cleanup.callback(*((seat.connections.discard, connection) if hello.get("fork") else (runner.release, seat)))
         connection.on_malformed = seat.uploads.put
         return {
             "instructions": expose(seat.instructions, ("get", "put", "qsize")),
-            "uploads": expose(seat.uploads, ("put", "qsize")),
+            "uploads": expose(seat.uploads, ("put", "qsize", "goodbye")),
         }
 
 

@@ -10,10 +10,31 @@ from rich.console import Console
 app = typer.Typer(
     help="Balance the experts of a Mixture-of-Experts model over its ranks.\n\nExample: eplb run --ranks 4",
     no_args_is_help=True,
-    add_completion=False,
     # A traceback with local variables could show the key.
     pretty_exceptions_enable=False,
 )
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import PackageNotFoundError, version
+
+        try:
+            print(f"eplb {version('eplb')}")
+        except PackageNotFoundError:
+            print("eplb, run from a checkout that is not installed")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 bench = typer.Typer(help="Measure this machine.\n\nExample: eplb bench overhead", no_args_is_help=True)
 app.add_typer(bench, name="bench")
 

@@ -1,13 +1,11 @@
 """`eplb scheduler`."""
 
-import logging
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from eplb.cli._app import app
-from eplb.core import FormatError, InvalidArgumentError
 
 
 def _flag(panel: str, text: str, *names: str, metavar: str | None = None) -> Any:
@@ -24,12 +22,17 @@ _MOVE, _FILES, _SECURITY = "When to move", "Files and metrics", "Security"
 @app.command()
 def scheduler(
     context: typer.Context,
-    host: Annotated[str, typer.Option(help="Address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(help="Port to listen on; 0 takes a free one.")] = 50001,
+    host: Annotated[str | None, typer.Option(help="Address to listen on (127.0.0.1).")] = None,
+    port: Annotated[int | None, typer.Option(help="Port to listen on (50001); 0 takes a free one.")] = None,
     options: Annotated[
-        Path | None, typer.Option(help="YAML or JSON file with any option below or of eplb.Planner. Flags win.")
+        Path | None, typer.Option(help="YAML or JSON file with any flag, or keyword of eplb.Planner. Flags win.")
     ] = None,
-    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Log every decision, not only changes.")] = False,
+    verbose: Annotated[
+        bool | None, typer.Option("--verbose", "-v", help="Log every decision, not only changes.")
+    ] = None,
+    log_format: Annotated[
+        str | None, typer.Option(help="text, or json for one object a line (text).", metavar="FORMAT")
+    ] = None,
     observe_only: Annotated[
         bool | None, _flag(_MOVE, "Report what balancing would gain, and move nothing.", "--observe-only")
     ] = None,
@@ -46,6 +49,17 @@ def scheduler(
         str | None,
         _flag(_MOVE, "Until ranks have timed a copy: 25GB/s, or the file of `eplb bench transfer`.", metavar="RATE"),
     ] = None,
+    dispatch: Annotated[
+        str | None,
+        _flag(_MOVE, "Plan for this replica rule, not the engine's: even, split or nearest.", metavar="RULE"),
+    ] = None,
+    down_ranks: Annotated[
+        list[int] | None, _flag(_MOVE, "Start with this rank drained; repeatable.", "--down-ranks", metavar="RANK")
+    ] = None,
+    slot_budget: Annotated[int | None, _flag(_MOVE, "Refuse ranks with more slots than this over all layers.")] = None,
+    state: Annotated[
+        str | None, _flag(_FILES, "Keep pauses, drains and the rollback history in this folder.", metavar="DIR")
+    ] = None,
     record: Annotated[str | None, _flag(_FILES, "Record the load to this .npz.", metavar="FILE")] = None,
     warm_start: Annotated[
         str | None, _flag(_FILES, "Move newly started ranks to this layout first.", metavar="FILE")
@@ -53,6 +67,9 @@ def scheduler(
     metrics_port: Annotated[int | None, _flag(_FILES, "Serve /metrics and /health on this port.")] = None,
     metrics_host: Annotated[str | None, _flag(_FILES, "Address for the metrics (127.0.0.1).")] = None,
     silent_seconds: Annotated[float | None, _flag(_FILES, "Call a rank silent after this long (10).")] = None,
+    stalled_seconds: Annotated[
+        float | None, _flag(_FILES, "Call a plan stalled after this long without a commit (300).")
+    ] = None,
     auth_key_file: Annotated[Path | None, _flag(_SECURITY, "File with the key; else EPLB_AUTH_KEY.")] = None,
     job_key: Annotated[
         list[str] | None, _flag(_SECURITY, "Give a job a key of its own; repeatable.", metavar="JOB=FILE")
@@ -71,28 +88,13 @@ def scheduler(
 
     Example: EPLB_AUTH_KEY=$(cat key) eplb scheduler --port 50001 --metrics-port 9100
     """
-    from eplb.scheduler import Options, option_names, serve
-    from eplb.wire import resolve_key
+    from eplb.scheduler import Options, merge_flags, read_options, serve, set_up_logging
+    from eplb.wire import DEFAULT_PORT, resolve_key
 
-    key = resolve_key(auth_key, auth_key_file)
-    keywords = _read_options(options) if options else {}
-    keywords |= {name: value for name in option_names() if (value := context.params.get(name)) is not None}
-    for entry in job_key or ():
-        job, _, file = entry.partition("=")
-        if not file:
-            raise InvalidArgumentError("--job-key takes JOB=FILE, such as decode=decode.key.")
-        keywords["job_keys"] = {**keywords.get("job_keys", {}), job: resolve_key(key_file=Path(file))}
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("eplb").setLevel(logging.DEBUG if verbose else logging.INFO)
-    serve((host, port), key, Options.from_keywords(keywords))
-
-
-def _read_options(path: Path) -> dict[str, Any]:
-    from eplb.formats import is_json, parse_json, parse_yaml, read_content, reading
-
-    with reading(path) as file:
-        text = read_content(file)
-        document = isinstance(text, str) and (parse_json if is_json(text) else parse_yaml)(text)
-        if not isinstance(document, dict):
-            raise FormatError("it holds no options. Write one `name: value` a line, such as `max_moves: 64`.")
-    return {str(name).replace("-", "_").lower(): value for name, value in document.items()}
+    flags = {name: value for name, value in context.params.items() if name != "options" and value not in (None, ())}
+    keywords = merge_flags(read_options(options) if options else {}, flags)
+    address = (keywords.pop("host", "127.0.0.1"), keywords.pop("port", DEFAULT_PORT))
+    key = resolve_key(keywords.pop("auth_key", None))
+    settings = Options.from_keywords(keywords)
+    set_up_logging(settings)
+    serve(address, key, settings)

@@ -5,11 +5,13 @@ timeouts. These keep their own connections, and every call has a deadline.
 """
 
 import math
+import os
 import queue
 import secrets
 import threading
 import time
 import weakref
+from contextlib import suppress
 from multiprocessing import managers
 from pathlib import Path
 from typing import Any
@@ -30,6 +32,7 @@ from eplb.wire._transport import (
 
 REPLY_SECONDS = 10.0
 COMMAND_SECONDS = 60.0  # a command may wait for the planner
+_GOODBYE_SECONDS = 1.0
 
 managers.listener_client["eplb-client"] = (None, connect)  # type: ignore[attr-defined]
 
@@ -67,9 +70,10 @@ class ScheduleManager(managers.BaseManager):
     def get_upload_queues(self, rank: int) -> "QueueProxy":
         return QueueProxy(self.claim(rank), "uploads")
 
-    def claim(self, rank: int, ranks: int | None = None) -> "Session":
+    def claim(self, rank: int, ranks: int | None = None, instance: int = 0, epoch: int = 0) -> "Session":
+        """Take the seat of `rank`. After a regroup, a higher `epoch` of the same `instance` frees the old seats."""
         if rank not in self._sessions or self._sessions[rank].closed:
-            self._sessions[rank] = self._session(rank, ranks)
+            self._sessions[rank] = self._session(rank, ranks=ranks, instance=instance, epoch=epoch, goodbye=True)
         return self._sessions[rank]
 
     def control(self, command: str, **arguments: Any) -> Any:
@@ -83,8 +87,8 @@ class ScheduleManager(managers.BaseManager):
         while self._sessions:
             self._sessions.popitem()[1].close()
 
-    def _session(self, rank: int | None, ranks: int | None = None) -> "Session":
-        hello = {"protocol": PROTOCOL_VERSION, "job": self._job, "rank": rank, "ranks": ranks}
+    def _session(self, rank: int | None, **claim: int | None) -> "Session":
+        hello = {"protocol": PROTOCOL_VERSION, "job": self._job, "rank": rank, **claim}
         return Session(self._where, self._key, self._tls, hello)
 
 
@@ -94,11 +98,12 @@ class Session:
     def __init__(self, address: Address, key: bytes, tls: Any, hello: dict[str, Any]) -> None:
         self._address, self._key, self._tls = address, key, tls
         self._hello = {**hello, "token": secrets.token_hex(16)}
-        self._lock = threading.Lock()
+        self._lock, self._farewell = threading.Lock(), threading.Lock()
+        self._owner = self._user = os.getpid()
         self._busy: set[Connection] = set()
         self._idle: list[Connection] = []
         self._close_idle = weakref.finalize(self, _close_all, self._idle)
-        self.closed = False
+        self.closed = self._leaving = False
         connection, self.welcome = self._open()
         self._idle.append(connection)
         if hello["rank"] is not None:
@@ -106,12 +111,13 @@ class Session:
             self._idle.append(self._open()[0])
 
     def call(self, target: str, method: str, *args: Any, timeout: float = REPLY_SECONDS, **kwargs: Any) -> Any:
+        self._adopt_after_fork()
         with self._lock:
             if self.closed:
                 raise self._lost("it was closed")
             connection = self._idle.pop() if self._idle else None
         if connection is None:
-            connection, _ = self._open()
+            connection, _ = self._open(min(timeout, REPLY_SECONDS))
         with self._lock:
             self._busy.add(connection)
             if self.closed:
@@ -120,7 +126,7 @@ class Session:
             return self._request(connection, (self.welcome[target], method, args, kwargs), timeout)
         except (UnreachableError, KeyboardInterrupt):
             # A reply may still be on its way, and would be taken for that of the next call.
-            self.close()
+            self._drop()
             raise
         finally:
             with self._lock:
@@ -131,16 +137,37 @@ class Session:
                     self._idle.append(connection)
 
     def close(self) -> None:
+        """Say goodbye, which is how the scheduler tells a rank that closed from one that died."""
+        if os.getpid() != self._owner:
+            self.closed = True  # the claim is the parent's
+            return
+        if "uploads" in self.welcome:
+            # A second caller waits here, since it would otherwise cut the goodbye short.
+            with self._farewell, suppress(SchedulerError):
+                if not self._leaving:
+                    self._leaving = True
+                    self.call("uploads", "goodbye", timeout=_GOODBYE_SECONDS)
+        self._drop()
+
+    def _adopt_after_fork(self) -> None:
+        """A fork has closed its copies of the connections, and opens its own if it uses the queues."""
+        if os.getpid() != self._user:
+            self._user, self._lock = os.getpid(), threading.Lock()
+            self._idle.clear()
+            self._busy.clear()
+
+    def _drop(self) -> None:
         with self._lock:
             self.closed = True
             self._close_idle()
             for connection in self._busy:
                 connection.interrupt()
 
-    def _open(self) -> tuple[Connection, dict[str, Any]]:
-        connection = connect(self._address, self._key, self._tls)
+    def _open(self, timeout: float = REPLY_SECONDS) -> tuple[Connection, dict[str, Any]]:
+        connection = connect(self._address, self._key, self._tls, timeout if timeout < REPLY_SECONDS else None)
+        hello = self._hello | {"fork": os.getpid() != self._owner}
         try:
-            return connection, self._request(connection, (None, "accept_connection", (), self._hello), REPLY_SECONDS)
+            return connection, self._request(connection, (None, "accept_connection", (), hello), timeout)
         except BaseException:
             connection.close()
             raise

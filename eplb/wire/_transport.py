@@ -7,6 +7,7 @@ import socket
 import ssl
 import struct
 import time
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import AuthenticationError
@@ -117,7 +118,8 @@ class Connection:
     """What `multiprocessing.managers` needs of a connection. However one is lost, reading raises EOFError."""
 
     def __init__(self, sock: socket.socket) -> None:
-        self._socket = sock
+        self._socket, self._owner = sock, os.getpid()
+        _CONNECTIONS.add(self)
         self.timeout: float | None = None  # for a frame to begin
         self.on_malformed: Callable[[ProtocolError], object] = lambda error: None
 
@@ -175,12 +177,26 @@ class Connection:
 
     def interrupt(self) -> None:
         """End the connection from any thread. Closing instead could hand its reader a reused descriptor."""
+        if os.getpid() != self._owner:
+            return  # a fork must not end its parent's connection
         with suppress(OSError):
             # Not SSLSocket's own, which drops the TLS state under the reader.
             socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
 
     def close(self) -> None:
+        # Closing alone tells the peer nothing while another process holds a copy of the descriptor.
+        self.interrupt()
         self._socket.close()
+
+
+def _close_inherited() -> None:
+    """A forked worker's copies would keep a killed rank connected, so that no replacement could take its place."""
+    for connection in list(_CONNECTIONS):
+        connection.close()
+
+
+_CONNECTIONS: "weakref.WeakSet[Connection]" = weakref.WeakSet()
+os.register_at_fork(after_in_child=_close_inherited)
 
 
 def client_tls(ca_file: str | Path | None) -> ssl.SSLContext | None:
@@ -194,15 +210,17 @@ def client_tls(ca_file: str | Path | None) -> ssl.SSLContext | None:
         ) from error
 
 
-def connect(address: Address, authkey: bytes, tls: ssl.SSLContext | None = None) -> Connection:
+def connect(
+    address: Address, authkey: bytes, tls: ssl.SSLContext | None = None, timeout: float | None = None
+) -> Connection:
     """A connection on which both ends have proven that they hold the key."""
     where = format_address(address)
     connection = None
     try:
-        sock = socket.create_connection(address, HANDSHAKE_SECONDS)
+        sock = socket.create_connection(address, timeout or HANDSHAKE_SECONDS)
         tune(sock)
         connection = Connection(tls.wrap_socket(sock, server_hostname=address[0]) if tls else sock)
-        connection.timeout = HANDSHAKE_SECONDS
+        connection.timeout = timeout or HANDSHAKE_SECONDS
         if connection.answer_challenge(authkey) and connection.deliver_challenge(authkey):
             return connection
         failure: SchedulerError = WrongKeyError(

@@ -34,8 +34,8 @@ class Bits:
 
 @dataclass(frozen=True)
 class Quantisation:
-    experts: Bits = Bits()  # noqa: RUF009
-    dense: Bits = Bits()  # noqa: RUF009
+    experts: Bits = Bits()
+    dense: Bits = Bits()
     kv_bits: int = 16
     block: int = 1  # weights along a row that share a scale, and so cannot be split between ranks
 

@@ -8,6 +8,7 @@ from eplb.formats._bandwidth import (
 from eplb.formats._engines import Placement as Placement
 from eplb.formats._load import read_load, read_trace as read_trace
 from eplb.formats._native import (
+    PHASES as PHASES,
     read_layout as read_layout,
     write_layout as write_layout,
     write_recording as write_recording,

@@ -10,9 +10,9 @@ import numpy as np
 
 from eplb.core import FormatError, InvalidArgumentError
 from eplb.formats._dumps import read_passes, read_ring, read_statistics
-from eplb.formats._native import RECORDING_VERSION
+from eplb.formats._native import decode_recording
 from eplb.formats._placement import is_placement
-from eplb.formats._source import as_counts, check_version, is_json, parse_json, read_content, reading
+from eplb.formats._source import as_counts, is_json, parse_json, read_content, reading
 from eplb.formats._table import read_table
 from eplb.formats._topk import ids_key, read_topk
 from eplb.formats._trace import Trace, check_dimensions, join
@@ -89,9 +89,7 @@ def _read_mapping(content: Mapping[str, Any]) -> Trace:
     if isinstance(content.get("records"), list):
         return read_passes(content)
     if "counts" in content:
-        if "version" in content:
-            check_version(content, RECORDING_VERSION)
-        return Trace(as_counts(content["counts"], "counts"))
+        return decode_recording(content)
     if "num_experts_per_token" in content:
         raise FormatError("it is one part of TensorRT-LLM's statistics. Give their folder.")
     arrays = [name for name, value in content.items() if isinstance(value, np.ndarray) and value.ndim > 1]

@@ -6,22 +6,55 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from eplb.core import FormatError, InvalidArgumentError, atomic_write, check_layout
-from eplb.formats._source import as_count, as_ids, check_version, read_object, reading
+from eplb.formats._source import as_count, as_counts, as_ids, as_numbers, check_version, read_object, reading
+from eplb.formats._trace import Trace
 
-RECORDING_VERSION = 1
+RECORDING_VERSION = 2
+PHASES = ("unknown", "prefill", "decode")  # a recording stores their positions
 LAYOUT_VERSION = 1
 LAYOUT_FORMAT = "eplb-layout"
 
 
-def write_recording(path: str | Path, counts: np.ndarray) -> None:
-    """Save token counts `[steps, layers, experts]` as an .npz that `read_load` opens."""
+def write_recording(
+    path: str | Path, counts: np.ndarray, phases: ArrayLike | None = None, weights: ArrayLike | None = None
+) -> None:
+    """Save token counts `[steps, layers, experts]` as an .npz that `read_load` opens.
+
+    `phases` `[steps]` are positions in `PHASES`. `weights` `[steps]` say how many served steps each stands for.
+    """
     counts = np.asarray(counts)
     if counts.ndim != 3:
         raise InvalidArgumentError(f"a recording is [steps, layers, experts], not of shape {counts.shape}.")
+    if counts.dtype.kind in "iu" and counts.size and counts.min() >= 0:
+        counts = counts.astype(np.min_scalar_type(counts.max()), copy=False)
+    phases, weights = _check_steps(len(counts), phases, weights)
     with atomic_write(path) as file:
-        np.savez_compressed(file, counts=counts, version=RECORDING_VERSION)
+        # Not compressed: that takes so long that the last save would be lost at exit.
+        np.savez(file, counts=counts, phases=phases, weights=weights.astype(np.float32), version=RECORDING_VERSION)
+
+
+def decode_recording(document: Mapping[str, Any]) -> Trace:
+    counts = as_counts(document["counts"], "counts")
+    if "version" not in document:  # a user's own arrays, where `weights` may mean anything
+        return Trace(counts)
+    check_version(document, RECORDING_VERSION)
+    if not document.keys() & {"phases", "weights"}:
+        return Trace(counts)
+    phases, weights = _check_steps(len(counts), document.get("phases"), document.get("weights"))
+    return Trace(counts, phases=phases, weights=weights)
+
+
+def _check_steps(steps: int, phases: Any, weights: Any) -> tuple[np.ndarray, np.ndarray]:
+    phases = np.zeros(steps) if phases is None else as_ids(phases, "phases")
+    weights = np.ones(steps) if weights is None else as_numbers(weights, "weights").astype(np.float64)
+    if phases.shape != (steps,) or not np.isin(phases, range(len(PHASES))).all():
+        raise FormatError(f"phases must be {steps} numbers, one for each step: 0 unknown, 1 prefill or 2 decode.")
+    if weights.shape != (steps,) or not ((weights > 1e-30) & (weights < 1e30)).all():
+        raise FormatError(f"weights must be {steps} finite numbers above zero, one for each step.")
+    return phases.astype(np.uint8), weights
 
 
 def encode_layout(layout: np.ndarray, experts: int, layer_ids: tuple[int, ...] | None = None) -> bytes:

@@ -17,6 +17,8 @@ class Trace:
     counts: np.ndarray  # [steps, layers, experts], dense layers included
     notes: tuple[str, ...] = ()  # what had to be assumed
     pass_ids: np.ndarray | None = None  # [steps], when other ranks' files may add to these forward passes
+    phases: np.ndarray | None = None  # [steps]: positions in PHASES, where the file tells them
+    weights: np.ndarray | None = None  # [steps]: how many served steps each stands for, where the file is a sample
 
     @property
     def dense_layers(self) -> int:

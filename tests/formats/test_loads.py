@@ -14,7 +14,7 @@ from load_files import save_npz, save_sglang_json, skewed_load
 from safetensors.numpy import save_file
 
 from eplb import EplbError
-from eplb.formats import read_load
+from eplb.formats import read_load, read_trace
 from eplb.formats._native import write_recording
 from eplb.formats._source import MAX_BYTES
 
@@ -190,7 +190,10 @@ BAD = {
     "huge member": (zipped("counts.npy", HUGE_HEADER), "too large"),
     "huge view": (pt({"logical_count": torch.ones(1, 1).expand(10**6, 10**6)}), "too large"),
     "huge when unfolded": (pt({"logical_count": unfolding_list()}), "too large"),
-    "newer": (saved(np.savez, counts=LOAD, version=2), "version 2.*Upgrade"),
+    "newer": (saved(np.savez, counts=LOAD, version=3), "version 3.*Upgrade"),
+    "phases cut": (saved(np.savez, counts=LOAD, version=2, phases=[1]), "phases must be 4 numbers"),
+    "unknown phase": (saved(np.savez, counts=LOAD, version=2, phases=[1, 2, 3, 0]), "phases must be"),
+    "weightless": (saved(np.savez, counts=LOAD, version=2, weights=[1, 0, 1, np.nan]), "above zero"),
     "gzip": (gzip.compress(b"x"), "compressed"),
     "spreadsheet": (zipped("xl/workbook.xml", ""), "spreadsheet"),
     "lfs": (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
@@ -244,6 +247,12 @@ def test_recording_reads_back_under_any_name(path):
 
 def test_version_1_recording_opens():
     assert read_load(Path(__file__).parent / "data" / "recording-v1.npz").tolist() == [[[1, 2, 3]], [[4, 5, 6]]]
+
+
+def test_version_2_recording_opens_with_its_phases_and_weights():
+    trace = read_trace(Path(__file__).parent / "data" / "recording-v2.npz")
+    assert trace.counts.dtype == np.int64 and trace.counts.tolist() == np.arange(24).reshape(3, 2, 4).tolist()
+    assert (trace.phases.tolist(), trace.weights.tolist()) == ([1, 2, 2], [1, 31.5, 31.5])
 
 
 def test_reading_loads_neither_torch_nor_numba(tmp_path):

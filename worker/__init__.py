@@ -10,7 +10,7 @@ from eplb.worker._device import (
     device_api as device_api,
     resolve_device as resolve_device,
 )
-from eplb.worker._engine import Engine
+from eplb.worker._engine import Engine, Weights as Weights
 from eplb.worker._link import connect_to_schedule_manager
 from eplb.worker._queues import check_rank as check_rank, construct_expert_info_transfer_pool, expert_info_transfer_pool
 from eplb.worker.native import DynamicDispatcher, ExpertLoadCollector, ExpertParallelLayer, parse_module, start_layout

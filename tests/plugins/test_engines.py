@@ -45,6 +45,7 @@ def vllm():
     config = [f"vllm.config.{name}" for name in ("parallel", "utils", "fault_tolerance")]
     balancer = [f"vllm.distributed.eplb.{name}" for name in ("policy", "eplb_state")]
     with importing("vllm", ["vllm.plugins", "vllm.envs", *config, *balancer]):
+        import_module("vllm.v1.worker.worker_base").WorkerBase = type("WorkerBase", (), {})
         import_module("vllm.config").ModelConfig = import_module("vllm.config").ParallelConfig = object
         yield
 

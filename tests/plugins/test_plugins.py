@@ -42,7 +42,9 @@ def fake_vllm(monkeypatch):
             return "built-in"
 
     module = SimpleNamespace(AbstractEplbPolicy=Base, EPLB_POLICIES={"default": Builtin})
-    monkeypatch.setitem(sys.modules, "vllm.distributed.eplb.policy", module)
+    module.WorkerBase = type("WorkerBase", (), {"load_model": lambda worker: None})
+    for name in ("distributed.eplb.policy", "v1.worker.worker_base"):
+        monkeypatch.setitem(sys.modules, f"vllm.{name}", module)
     return module
 
 
@@ -52,11 +54,15 @@ def fake_sglang(monkeypatch):
         return "built-in"
 
     def add_hook(target, hook, kind):
+        if kind == "after":
+            return
         assert (target, kind) == ("sglang.srt.eplb.eplb_algorithms.rebalance_experts", "around")
         engine.rebalance_experts = partial(hook, builtin)
 
     # One object plays all three modules.
-    engine = SimpleNamespace(rebalance_experts=builtin, metadata=None, HookType=SimpleNamespace(AROUND="around"))
+    engine = SimpleNamespace(
+        rebalance_experts=builtin, metadata=None, HookType=SimpleNamespace(AROUND="around", AFTER="after")
+    )
     engine.HookRegistry = SimpleNamespace(register=add_hook)
     engine.get_global_expert_location_metadata = lambda: engine.metadata
     for name in ("plugins.hook_registry", "eplb.expert_location", "eplb.eplb_algorithms"):
@@ -165,7 +171,7 @@ def test_another_process_makes_the_same_plan(fake_vllm):
     code = (
         "import torch; from eplb.integrations.plugin._policy import Policy;"
         f"load, live = torch.tensor({LOAD.sum(0).tolist()}), torch.tensor({START.tolist()});"
-        "print(Policy('vllm').plan(load, 4, 5, 1, 1, live).ravel().tolist())"
+        "print(Policy('vllm', 'a policy').plan(load, 4, 5, 1, 1, live).ravel().tolist())"
     )
     other = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True)
     assert json.loads(other.stdout) == through_vllm(fake_vllm, LOAD, 4, 5, START).ravel().tolist()
@@ -185,6 +191,25 @@ def test_what_we_cannot_plan_is_left_to_the_engine_with_a_warning(fake_vllm, fak
     assert through_vllm(fake_vllm, LOAD, 2, 17, None) == "built-in"
     assert through_sglang(fake_sglang, LOAD, 4, 5, None, algorithm="elasticity_aware") == "built-in"
     assert "too many slots" in caplog.text and "elasticity_aware" in caplog.text
+
+
+@pytest.mark.parametrize("form", ["1", "runtime"])
+def test_a_vllm_process_that_runs_no_model_loads_no_planner(form):
+    code = (
+        "import sys, types; from eplb.integrations import vllm\n"
+        "def rebalance_experts(weight, num_replicas, num_groups, num_nodes, num_ranks, old_global_expert_indices): 0\n"
+        "base = type('Base', (), {'rebalance_experts': rebalance_experts})\n"
+        "engine = types.SimpleNamespace(AbstractEplbPolicy=base, EPLB_POLICIES={'default': base}, WorkerBase=base)\n"
+        "sys.modules['vllm.distributed.eplb.policy'] = sys.modules['vllm.v1.worker.worker_base'] = engine\n"
+        "vllm.register(); assert base.has_eplb and not {'numba', 'eplb.worker'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, env=os.environ | {"EPLB_PLUGIN": form})
+
+
+def test_a_misspelt_form_is_named(monkeypatch, caplog):
+    monkeypatch.setenv("EPLB_PLUGIN", "runtim")
+    vllm.register()
+    assert "eplb stays off: EPLB_PLUGIN is 'runtim'" in caplog.text
 
 
 def test_registering_again_changes_nothing(fake_vllm):

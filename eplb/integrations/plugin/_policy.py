@@ -1,56 +1,45 @@
 """The planner as an engine's policy. Every rank runs it alone, so it is a pure function of its arguments."""
 
-import inspect
 import logging
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from eplb.core import EplbError, InvalidArgumentError
+from eplb.core import InvalidArgumentError, check_choice
 
 _LIMITS = {"max_moves": int, "max_moves_per_rank": int, "min_gain": float, "move_cost": float}
-
-
-def is_enabled() -> bool:
-    return os.environ.get("EPLB_PLUGIN") == "1"
-
-
-@contextmanager
-def engine_interface(engine: str, tested: str) -> Iterator[None]:
-    """Turn whatever goes wrong while we look into the engine into one clear error."""
-    try:
-        yield
-    except (ImportError, AttributeError, KeyError, TypeError) as error:
-        raise EplbError(
-            f"the eplb plug-in does not fit this {engine}: its interface is missing or has changed "
-            f"({type(error).__name__}: {error}). The plug-in was written for {engine} {tested}. "
-            "Upgrade eplb, or unset EPLB_PLUGIN to use the engine's own balancer."
-        ) from error
-
-
-def check_parameters(function: Any, *expected: str) -> None:
-    found = tuple(inspect.signature(function).parameters)
-    if found != expected:
-        raise TypeError(f"rebalance_experts takes ({', '.join(found)}) rather than ({', '.join(expected)})")
 
 
 class Policy:
     """Keeps no earlier windows: a rank that joins later, or a draft model in the same process, would not share them."""
 
-    def __init__(self, engine: str) -> None:
-        from eplb.planner import warm_up
-
+    def __init__(self, engine: str, role: str) -> None:
+        """Light, since most of an engine's processes never plan. `role` is what the log calls the policy."""
         # Engines show only the loggers under their own name.
         self.log = logging.getLogger(f"{engine}.eplb_plugin")
-        self.limits = _read_limits()
-        # Compile now, at start-up, rather than in the middle of serving.
-        warm_up()
+        self.limits, self._role = _read_limits(), role
 
-    def plan(self, load: Any, ranks: int, slots: int, nodes: int, groups: int | None, live: Any) -> np.ndarray | None:
+    def start(self, used: bool) -> None:
+        """In a process that will plan: compile now, at start-up, rather than in the middle of serving."""
+        if not used:
+            return self.say(logging.WARNING, "EPLB_PLUGIN=1 does nothing without --enable-eplb")
+        from eplb.planner import warm_up
+
+        warm_up()
+        self.say(logging.INFO, "eplb is %s", self._role)
+
+    def say(self, level: int, message: str, *values: object) -> None:
+        """Every rank comes to the same result, so only the first logs it."""
+        import torch.distributed as dist
+
+        if not dist.is_initialized() or dist.get_rank() == 0:
+            self.log.log(level, message, *values)
+
+    def plan(
+        self, load: Any, ranks: int, slots: int, nodes: int, groups: int | None, live: Any, dispatch: str = "even"
+    ) -> np.ndarray | None:
         """A layout for the tensors `load` and `live`, `[layers, all slots]`; None leaves it to the engine."""
         from eplb.planner import Planner
 
@@ -61,15 +50,18 @@ class Policy:
             counts = counts[used] if used.any() else counts[:1]
         layers, experts = counts.shape[-2:]
         groups = groups if groups and experts % groups == 0 else 1
-        nodes = nodes if nodes and ranks % nodes == 0 and groups % nodes == 0 else 1
+        nodes = nodes if nodes and ranks % nodes == 0 else 1
+        if groups % nodes:
+            nodes, groups = (nodes, 1) if dispatch == "nearest" else (1, groups)
         current = None if live is None else _fit(live.detach().cpu().numpy(), layers, ranks, slots)
         try:
-            plan = Planner(ranks, slots, nodes, groups, **self.limits).plan(counts, current)
+            plan = Planner(ranks, slots, nodes, groups, dispatch=dispatch, **self.limits).plan(counts, current)
         except InvalidArgumentError as error:
             # This follows from the arguments alone, so every rank falls back together.
-            self.log.warning("eplb leaves this rebalance to the engine's own planner: %s", error)
+            self.say(logging.WARNING, "eplb leaves this rebalance to the engine's own planner: %s", error)
             return None
-        self.log.info("eplb: balance %.3f to %.3f with %d moves", plan.balance_before, plan.balance_after, plan.moves)
+        figures = plan.balance_before, plan.balance_after, plan.moves
+        self.say(logging.INFO, "eplb: balance %.3f to %.3f with %d moves", *figures)
         return np.array(plan.layout, np.int64)
 
 
@@ -94,4 +86,7 @@ def _read_limits() -> dict[str, Any]:
             if not 0 <= limits[name] < math.inf:
                 whole = "whole " if kind is int else ""
                 raise InvalidArgumentError(f"{variable} is {text!r}. Set it to a {whole}number, zero or more.")
+    if text := os.environ.get("EPLB_PLUGIN_GROUP_LOCALITY"):
+        check_choice("EPLB_PLUGIN_GROUP_LOCALITY", text, ("0", "1"))
+        limits["group_locality"] = text == "1"
     return limits

@@ -1,28 +1,24 @@
-"""Our planner as vLLM's EPLB policy. vLLM imports this in every process, so it stays light."""
+"""Our planner as vLLM's EPLB policy."""
 
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from eplb.integrations.plugin import Policy, check_parameters, engine_interface, is_enabled
+from eplb.integrations.plugin import Policy, check_parameters, hook
 
 
-def register() -> None:
-    """The `vllm.general_plugins` entry point. Does nothing unless EPLB_PLUGIN=1, and may be called again."""
-    if not is_enabled():
-        return
-    with engine_interface("vLLM", "0.33.0"):
-        module = import_module("vllm.distributed.eplb.policy")
-        base, policies = module.AbstractEplbPolicy, module.EPLB_POLICIES
-        builtin = policies["default"]
-        check_parameters(
-            base.rebalance_experts,
-            *("weight", "num_replicas", "num_groups", "num_nodes", "num_ranks", "old_global_expert_indices"),
-        )
-        if others := set(getattr(base, "__abstractmethods__", ())) - {"rebalance_experts"}:
-            raise TypeError(f"a policy now also needs {', '.join(sorted(others))}")
-    if builtin.__module__ == __name__:
-        return
-    policy = Policy("vllm")
+def replace_policy() -> Callable[[Any], None]:
+    """Returns what to call with each new worker."""
+    module = import_module("vllm.distributed.eplb.policy")
+    base, policies = module.AbstractEplbPolicy, module.EPLB_POLICIES
+    builtin = policies["default"]
+    check_parameters(
+        base.rebalance_experts,
+        *("weight", "num_replicas", "num_groups", "num_nodes", "num_ranks", "old_global_expert_indices"),
+    )
+    if others := set(getattr(base, "__abstractmethods__", ())) - {"rebalance_experts"}:
+        raise TypeError(f"a policy now also needs {', '.join(sorted(others))}")
+    policy = Policy("vllm", "vLLM's EPLB policy")
 
     class EplbPolicy(base):  # type: ignore[misc, valid-type]
         @classmethod
@@ -46,4 +42,9 @@ def register() -> None:
 
     # vLLM's config accepts no other name, and its state module holds this very dict.
     policies["default"] = EplbPolicy
-    policy.log.info("eplb is vLLM's EPLB policy")
+
+    def on_worker(worker: Any) -> None:
+        # Only once the model is loaded: before that, vLLM may walk through all modules, and it trips over numba's.
+        hook(worker, "load_model", after=lambda **_: policy.start(worker.vllm_config.parallel_config.enable_eplb))
+
+    return on_worker

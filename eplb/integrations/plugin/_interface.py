@@ -1,0 +1,71 @@
+"""Which form of the plug-in was asked for, and how it takes hold of an engine. Loaded in every process, so light."""
+
+import inspect
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any
+
+from eplb.core import EplbError
+
+PLANNER, RUNTIME = "1", "runtime"
+
+
+def plugin_form() -> str | None:
+    """PLANNER, RUNTIME, or None if the plug-in is off."""
+    form = os.environ.get("EPLB_PLUGIN", "")
+    if form in (PLANNER, RUNTIME):
+        return form
+    if form not in ("", "0"):
+        logging.getLogger("eplb").warning("eplb stays off: EPLB_PLUGIN is %r. Set it to runtime, 1 or 0.", form)
+    return None
+
+
+@contextmanager
+def engine_interface(engine: str, tested: str) -> Iterator[None]:
+    """Turn whatever goes wrong while we look into the engine into one clear error."""
+    try:
+        yield
+    except (ImportError, AttributeError, KeyError, TypeError) as error:
+        raise EplbError(
+            f"the eplb plug-in does not fit this {engine}: its interface is missing or has changed "
+            f"({type(error).__name__}: {error}). The plug-in was written for {engine} {tested}. "
+            "Upgrade eplb, or unset EPLB_PLUGIN to use the engine's own balancer."
+        ) from error
+
+
+def check_parameters(function: Any, *expected: str) -> None:
+    found = tuple(inspect.signature(function).parameters)
+    if found != expected:
+        raise TypeError(f"{function.__name__} takes ({', '.join(found)}) rather than ({', '.join(expected)})")
+
+
+def hook(
+    owner: object, name: str, *, before: Callable[..., object] | None = None, after: Callable[..., object] | None = None
+) -> None:
+    """Call `before` and `after` around a method of an object or a class, each with the method's arguments.
+
+    `after` is skipped if the method raises.
+    """
+    method = getattr(owner, name)
+
+    @wraps(method)
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        if before:
+            before(*args, **kwargs)
+        result = method(*args, **kwargs)
+        if after:
+            after(*args, **kwargs)
+        return result
+
+    setattr(owner, name, hooked)
+
+
+def log_through(engine_logger: str) -> None:
+    """Show eplb's messages as the engine shows its own, which it does only for loggers under its name."""
+    theirs, ours = logging.getLogger(engine_logger), logging.getLogger("eplb")
+    if theirs.handlers and not ours.handlers:
+        ours.handlers, ours.propagate = list(theirs.handlers), False
+        ours.setLevel(theirs.getEffectiveLevel())

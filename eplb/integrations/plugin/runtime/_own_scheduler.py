@@ -1,0 +1,91 @@
+"""The scheduler that an engine's first rank starts when none was named, and starts again if it dies."""
+
+import logging
+import os
+import secrets
+import shutil
+import socket
+import tempfile
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from eplb.core import EplbError
+from eplb.scheduler import read_options, start_scheduler
+from eplb.wire import DEFAULT_PORT, parse_address
+
+log = logging.getLogger("eplb.plugin")
+
+_LOOK_SECONDS = 1.0
+_LONGEST_WAIT_SECONDS = 60.0
+
+
+def _usual_port_if_free(host: str) -> int:
+    try:
+        socket.create_server((host, DEFAULT_PORT)).close()
+    except OSError:
+        return 0
+    return DEFAULT_PORT
+
+
+def _is_dead(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return True
+
+
+class OwnScheduler:
+    def __init__(self, settings: Mapping[str, Any], host: str) -> None:
+        """`host` is an address of this machine that every rank can reach."""
+        options = dict(settings)
+        self._options = {"host": host, **(read_options(path) if (path := options.pop("options", None)) else {})}
+        self._options |= options
+        self._options.setdefault("port", _usual_port_if_free(self._options["host"]))
+        self._folder = Path(tempfile.mkdtemp(prefix="eplb-"))  # which only this user may open
+        given = self._options.get("auth_key") or os.environ.get("EPLB_AUTH_KEY")
+        self.key = os.fsdecode(given) if given else secrets.token_hex(32)
+        key_file = self._folder / "key"
+        key_file.touch(0o600)
+        key_file.write_bytes(os.fsencode(self.key))
+        try:
+            self._running = start_scheduler(**self._options | {"auth_key": self.key})
+        except BaseException:
+            shutil.rmtree(self._folder)
+            raise
+        listens_on, port = parse_address(self._running.address)
+        self._options["port"] = port
+        self.address = f"{host}:{port}" if listens_on in ("0.0.0.0", "::") else self._running.address
+        self._closed, self._lock = threading.Event(), threading.Lock()
+        threading.Thread(target=self._keep, name="eplb-scheduler-keeper", daemon=True).start()
+        log.info("eplb's scheduler is up: eplb status --scheduler %s --auth-key-file %s", self.address, key_file)
+        if self._running.metrics_address:
+            log.info("eplb's metrics are at http://%s/metrics", self._running.metrics_address)
+        if not listens_on.startswith(("127.", "::1")) and not self._options.get("tls_cert"):
+            log.warning("other hosts can reach eplb's scheduler. It needs the key, but its traffic is not encrypted")
+
+    def _keep(self) -> None:
+        wait = _LOOK_SECONDS
+        while not self._closed.wait(wait):
+            with self._lock:
+                if self._closed.is_set() or not _is_dead(self._running.pid):
+                    wait = max(wait / 2, _LOOK_SECONDS)
+                    continue
+                log.warning("eplb's scheduler has died. Serving goes on, and it is started again")
+                wait = min(2 * wait, _LONGEST_WAIT_SECONDS)
+                try:
+                    self._running.close()
+                    self._running = start_scheduler(**self._options | {"auth_key": self.key})
+                except EplbError as error:
+                    log.error("eplb's scheduler did not start, and is tried again in %g s: %s", wait, error)
+
+    def close(self) -> None:
+        self._closed.set()
+        with self._lock:
+            try:
+                self._running.close()
+            finally:
+                shutil.rmtree(self._folder, ignore_errors=True)

@@ -1,0 +1,93 @@
+"""What engines have in common that count tokens by slot and route by tables made from the layout."""
+
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from eplb.core import arrivals, replica_counts
+from eplb.worker import Engine
+
+log = logging.getLogger("eplb.plugin")
+
+
+def replica_slots(layout: np.ndarray, experts: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each expert's global slots, `[layers, experts, width]` padded with -1, and their number `[layers, experts]`."""
+    held = layout.reshape(len(layout), -1)
+    replicas = replica_counts(layout, experts)
+    # Empty slots sort last, where no expert's run reaches them.
+    by_expert = np.argsort(np.where(held < 0, experts, held), axis=1, kind="stable")
+    places = (np.cumsum(replicas, axis=1) - replicas)[..., None] + np.arange(width)
+    slots = by_expert[np.arange(len(layout))[:, None, None], places.clip(max=held.shape[1] - 1)]
+    return np.where(np.arange(width) < replicas[..., None], slots, -1), replicas
+
+
+class _Prepared(NamedTuple):
+    layout: np.ndarray
+    copies: list[tuple[torch.Tensor, torch.Tensor]]  # (live, staged)
+    moves: int
+
+
+class SlotEngine(Engine):
+    """A subclass gives `weights`, `slot_counts` and `tables`, and calls `__init__` once those work."""
+
+    clears_its_counts = False  # whether the engine zeroes its counters before each pass
+
+    def __init__(self, start_layout: np.ndarray, num_experts: int, mode: str, rank: int, device: torch.device) -> None:
+        self.start_layout, self.num_experts, self.mode = start_layout, num_experts, mode
+        self.rank, self.device = rank, device
+        self.layout = start_layout  # the one that the tables show
+        self._counted_slots = self.slot_counts().shape[1]
+        with torch.inference_mode(False):
+            self._experts_counted = torch.tensor(self._counted(start_layout), device=device)
+            self._converted = torch.zeros_like(self._experts_counted)
+            # Room for an expert on every rank, so that no later layout needs more memory.
+            self._spares = [
+                torch.empty(live.numel(), dtype=live.dtype, device=live.device)
+                for live, _ in self._tables(start_layout, start_layout.shape[1])
+            ]
+
+    def slot_counts(self) -> torch.Tensor:
+        """The engine's counters, `[layers, global slots]`, or `[layers, slots]` if it counts only what arrives."""
+        raise NotImplementedError
+
+    def tables(self, layout: np.ndarray, width: int) -> list[tuple[torch.Tensor, np.ndarray]]:
+        """Each live table, and what it holds under `layout`. Of a list of replicas, only the first `width` count."""
+        raise NotImplementedError
+
+    def _counted(self, layout: np.ndarray) -> np.ndarray:
+        whole = self._counted_slots == layout[0].size
+        # An empty slot counts nothing, so any expert will do for it.
+        return (layout.reshape(len(layout), -1) if whole else layout[:, self.rank]).clip(min=0)
+
+    def _tables(self, layout: np.ndarray, width: int) -> list[tuple[torch.Tensor, np.ndarray]]:
+        return [(self._experts_counted, self._counted(layout)), *self.tables(layout, width)]
+
+    def take_counts(self, into: torch.Tensor | None) -> None:
+        counts = self.slot_counts()
+        if into is not None:
+            same = counts.dtype == into.dtype
+            if not same and self._converted.dtype != into.dtype:
+                self._converted = self._converted.to(into.dtype)
+            into.scatter_add_(1, self._experts_counted, counts if same else self._converted.copy_(counts))
+        if not self.clears_its_counts:
+            counts.zero_()
+
+    def prepare(self, layout: np.ndarray, layers: Sequence[int]) -> _Prepared:
+        # Wide enough to overwrite the replicas that the live tables list, too.
+        most = max(int(replica_counts(each, self.num_experts).max()) for each in (layout, self.layout))
+        copies = []
+        for (live, values), spare in zip(self._tables(layout, min(most, layout.shape[1])), self._spares, strict=True):
+            staged = spare[: live.numel()].view(live.shape)
+            staged.copy_(torch.from_numpy(np.ascontiguousarray(values)))
+            copies.append((live, staged))
+        return _Prepared(layout, copies, int(arrivals(self.layout, layout).sum()))
+
+    def install(self, tables: _Prepared) -> None:
+        for live, staged in tables.copies:
+            live.copy_(staged, non_blocking=True)
+        self.layout = tables.layout
+        if tables.moves and self.rank == 0:
+            log.info("eplb moved %d experts", tables.moves)

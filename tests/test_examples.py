@@ -23,4 +23,5 @@ def test_against_a_standalone_daemon():
 
 def test_on_a_transformers_model(tmp_path):
     printed = run_example("transformers_model.py", save_with_tokenizer("granitemoe", tmp_path))
-    assert len(set(re.findall(r"rank \d: (\d+) steps, 'w3 w3", printed))) == 1
+    steps = dict(re.findall(r"rank (\d): (\d+) steps, 'w3 w3", printed))
+    assert steps["0"] == steps["1"] != "0"

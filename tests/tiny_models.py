@@ -37,10 +37,16 @@ MOE_TYPES = {
 }
 
 
-def tiny_model(kind):
+def tiny_model(kind, **changes):
+    return random_model(transformers.AutoConfig.for_model(kind, **_COMMON | MOE_TYPES.get(kind, {}) | changes))
+
+
+def random_model(config):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **_COMMON, **MOE_TYPES.get(kind, {}))
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    # A vision model is saved whole, as on the hub, also where its text part can be loaded alone.
+    vision = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    auto = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
+    model = auto.from_config(config, dtype=torch.float32).eval()
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             # Biases and some routers start as zeros, which would hide a mix-up.

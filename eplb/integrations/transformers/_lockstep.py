@@ -1,0 +1,142 @@
+"""Keeping the ranks' forward passes and steps together while each generates at its own length.
+
+Before every pass the ranks meet and say what they are doing. A rank that has nothing to compute then makes an idle
+pass, since it holds experts that the others need.
+"""
+
+import enum
+import threading
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from eplb.core import InvalidArgumentError
+from eplb.integrations.transformers._layer import ParallelExperts, RunningPass
+from eplb.worker import Balancer, device_api
+
+
+class Doing(enum.IntEnum):
+    DONE = 0  # at the end of its call, and waiting for the others to end theirs
+    WAITING = 1  # for requests
+    GENERATING = 2
+    BY_HAND = 3  # a plain call of the model: the program itself keeps the ranks together, and steps
+
+
+class _OwedStep(NamedTuple):
+    balancer: Balancer
+    steps_before: int
+    counted: bool
+    phase: str
+
+
+class Lockstep:
+    def __init__(self, model: nn.Module, base: nn.Module, layer: ParallelExperts, running: RunningPass) -> None:
+        self._model, self._layer, self._running = model, layer, running
+        shapes = [(name, tensor.shape[1:]) for name, tensor in model.named_parameters()]
+        self._model_id = zlib.crc32(repr(shapes).encode()) // 2
+        self._calls, self._calls_changed = 0, threading.Condition()
+        self._owed: _OwedStep | None = None
+        self._counted = True
+        self._met_plain_call = False
+        self._between_passes = True
+        base.register_forward_pre_hook(self._before_pass)
+        base.register_forward_hook(self._after_pass)
+
+    @contextmanager
+    def generating(self, counted: bool = True) -> Iterator[None]:
+        """A call that every rank makes, with any number of passes. It ends when all ranks have ended theirs.
+
+        Calls nest, also across threads: `generate_batch` makes its passes on a thread of its own.
+        """
+        with self._calls_changed:
+            self._calls += 1
+            outermost, was_counted, self._counted = self._calls == 1, self._counted, counted
+        if outermost:
+            self._met_plain_call = False
+        try:
+            try:
+                yield
+            except Exception:
+                # One rank's bad prompt must not strand the others. Ctrl-C does not wait for them.
+                if outermost:
+                    self._serve_the_others()
+                raise
+            if outermost:
+                self._serve_the_others()
+        finally:
+            with self._calls_changed:
+                self._calls, self._counted = self._calls - 1, was_counted
+                self._calls_changed.notify_all()
+
+    def _serve_the_others(self) -> None:
+        with self._calls_changed:
+            self._calls_changed.wait_for(lambda: self._calls == 1)
+        # After an error inside a pass the others are in the middle of it, and would not come to a meeting.
+        # Nor does a rank come that calls the model by hand, once it has made its passes.
+        while self._between_passes and not self._met_plain_call:
+            if self.idle(Doing.DONE) is Doing.DONE:
+                return
+        if self._between_passes:
+            self._step()
+
+    def idle(self, doing: Doing) -> Doing:
+        """Meet the others with nothing to compute, and make a pass if any of them does. Returns what they do."""
+        self._between_passes = False
+        self._synchronize()
+        busiest = self._meet(doing, prefills=False)
+        if busiest >= Doing.GENERATING:
+            self._running.idle = True
+            try:
+                with torch.no_grad():
+                    # Through the whole model, so that a forward hook that steps runs on this rank too.
+                    token = torch.zeros(1, 1, dtype=torch.int64, device=self._layer.device)
+                    self._model(input_ids=token, use_cache=False)
+            finally:
+                self._running.idle = False
+            self._synchronize()
+        self._between_passes = True
+        return busiest
+
+    def _synchronize(self) -> None:
+        # Continuous batching makes its own passes on another stream than the one that idles here.
+        if api := device_api(self._layer.device):
+            api.synchronize(self._layer.device)
+
+    @torch.compiler.disable
+    def _before_pass(self, *_: Any) -> None:
+        if not self._running.idle:
+            self._between_passes = False
+            self._meet(Doing.GENERATING if self._calls else Doing.BY_HAND, self._running.prefills)
+
+    @torch.compiler.disable
+    def _after_pass(self, *_: Any) -> None:
+        self._between_passes = True
+
+    def _meet(self, doing: Doing, prefills: bool) -> Doing:
+        self._step()
+        balancer = self._layer.balancer()
+        balancing = balancer is not None and not balancer.lifecycle.closed
+        answers = self._layer.from_all_ranks([doing, balancing, prefills, self._model_id])
+        doings, balancings, prefilling, models = zip(*answers, strict=True)
+        if len(set(models)) > 1:
+            raise InvalidArgumentError(
+                "the ranks are running different models at once. Every rank must call the same models in the same "
+                "order, so an assistant model must not be expert-parallel."
+            )
+        busiest = Doing(max(doings))
+        self._met_plain_call |= busiest is Doing.BY_HAND
+        # A balancer that was closed before the others still has to answer their votes.
+        if busiest is Doing.GENERATING and balancer is not None and any(balancings):
+            phase = "prefill" if any(prefilling) else "decode"
+            self._owed = _OwedStep(balancer, balancer.status()["steps"], self._counted, phase)
+        return busiest
+
+    def _step(self) -> None:
+        """End the last pass's step, unless the program has done so. Left this late so that its hooks come first."""
+        owed, self._owed = self._owed, None
+        if owed and owed.balancer.status()["steps"] == owed.steps_before:
+            owed.balancer.step(count=owed.counted, phase=owed.phase)

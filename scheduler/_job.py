@@ -2,27 +2,24 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 import eplb
-from eplb.core import EplbError, ProtocolError, SchedulerError, arrivals, keep_slots, mean_over_peak, rank_load
-from eplb.scheduler._options import Options
+from eplb.core import EplbError, InvalidArgumentError, ProtocolError, SchedulerError, arrivals
+from eplb.scheduler._courier import Verdict
+from eplb.scheduler._decider import Decider
+from eplb.scheduler._options import Options, rank_list
 from eplb.scheduler._roster import Roster, printable
-from eplb.scheduler._state import Decision, JobState, SentPlan
+from eplb.scheduler._state import Decision, JobState
 from eplb.scheduler._windows import Window, name_ranks
-from eplb.scheduler._worth import Proposal, Proposer
-from eplb.wire import Fault, Report, TaskPayload, TaskType, check_report, plan_id
+from eplb.scheduler._wishes import Wishes, drain_obstacle
+from eplb.wire import Fault, Report, TaskPayload, check_report
 
 log = logging.getLogger("eplb.scheduler")
-
-_HISTORY = 8
-# Reports that left before a plan arrived do not show it. Until both have passed it is sent again, not replaced.
-_IN_FLIGHT_WINDOWS = 2
-_IN_FLIGHT_SECONDS = 0.5
-_MOST_PATIENCE_SECONDS = 60.0
 
 
 class Job:
@@ -35,14 +32,18 @@ class Job:
         *,
         warm_start: np.ndarray | None = None,
         make_planner: Callable[..., Any] | None = None,
+        wishes: Wishes | None = None,
     ) -> None:
         self.name, self.options = name, options or Options()
-        self.state = JobState(name, self.options.observe_only, Roster(name, self.options.silent_seconds))
+        roster = Roster(name, self.options.silent_seconds)
+        self.state = JobState(
+            name, self.options.observe_only, roster, wishes or Wishes(drained=self.options.down_ranks)
+        )
         self.outbox: list[TaskPayload] = []
         self._warm_start = warm_start
         self._make_planner = make_planner or eplb.Planner
-        self._proposer: Proposer | None = None
-        self._decided: Window | None = None
+        self._decider: Decider | None = None
+        self._decided: tuple[Window | None, Window | None] = (None, None)
         self._troubled, self._logged = False, ""
 
     def receive(self, rank: int, message: object, now: float) -> None:
@@ -76,123 +77,57 @@ class Job:
 
     def decide(self, now: float) -> None:
         """Act on the newest complete window, once. Older ones that came meanwhile are skipped."""
-        window = self.state.windows.last
-        if window is None or window is self._decided:
-            return
-        self._decided = window
-        try:
-            self._note(*self._choose(window, now), now)
-        except Exception as error:
-            expected = isinstance(error, EplbError)
-            if not expected and not (self.state.decision and self.state.decision.kind == "error"):
-                log.exception("job %s: planning failed", self.name)
-            self._proposer, cause = None, str(error) if expected else repr(error)
-            self._note("error", f"planning failed, which costs this window: {printable(cause)}", now)
+        windows = self.state.windows
+        decided, self._decided = self._decided, (windows.last, windows.last_part)
+        for window in self._decided:
+            if window is None or window in decided:
+                continue
+            try:
+                verdict = self._choose(window, now)
+            except Exception as error:
+                verdict = self._give_up_window(error)
+            if verdict:
+                self._note(*verdict, now)
+        if self._decider and not self.state.paused:
+            self._decider.shifts.ask_the_others(windows)
 
-    def _choose(self, window: Window, now: float) -> tuple[str, str]:
+    def _choose(self, window: Window, now: float) -> Verdict | None:
         if window.problem:
             return "error", window.problem
-        known, self.state.window = self.state.window, window
-        if not known or (known.instance, known.layout.shape) != (window.instance, window.layout.shape):
-            self.state.forget_engine()
-            self._proposer = None
-            if problem := self._aim_at_warm_start(window):
+        decider = self._decider if self._decider and self._decider.group.reported(window) else None
+        if window.part == "shift":
+            return decider and decider.react(window, now)
+        previous, self.state.window = self.state.window, window
+        if decider is None:
+            decider = self._meet_group(window, previous)
+            if problem := decider.take_up_wishes(window, self._warm_start):
                 return "error", problem
-        busy = window.total.any()
-        if busy:
-            self.state.balance_observed = mean_over_peak(rank_load(window.steps, window.layout))
-            self.state.track.observe(window)
-        if any(rank.fault for rank in self.state.roster.ranks.values() if rank.connected):
-            return "error", self.state.roster.trouble(now)
-        if verdict := self._pursue_goal(window, now) or self._follow_up(window, now):
-            return verdict
-        if self.state.paused:
-            return "paused", "paused by an operator; `eplb resume` continues"
-        if not busy:
-            return "idle", "no tokens in this window"
-        return self._weigh(window, now)
+        verdict = decider.choose(window, now)
+        self.state.stalled_seconds = decider.courier.stalled_seconds(window, verdict[0], now)
+        return verdict
 
-    def _aim_at_warm_start(self, window: Window) -> str:
-        layout = self._warm_start
-        # Ranks past version 0 were balanced while this scheduler was away, on newer traffic than the file's.
-        if layout is None or window.version or self.options.observe_only:
-            return ""
-        if layout.shape != window.layout.shape or layout.max() + 1 != window.experts:
-            return (
-                f"skipped the warm start: its layout is {layout.shape} with {layout.max() + 1} experts, but the ranks "
-                f"have {window.layout.shape} with {window.experts}"
-            )
-        self.state.goal = (layout, "the warm start")
-        return ""
+    def _meet_group(self, window: Window, previous: Window | None) -> Decider:
+        state = self.state
+        if previous and previous.instance == window.instance:
+            members = set(window.members)
+            departed = [report for report in previous.reports.values() if report.member not in members]
+            state.departed_moves += sum(report.experts_moved for report in departed)
+            state.departed_bytes += sum(report.bytes_moved for report in departed)
+            log.info("job %s: regrouped from %d to %d ranks", self.name, previous.ranks, window.ranks)
+        else:
+            state.forget_engine()
+        state.forget_group()
+        state.regroups, state.dispatch = window.key.epoch, self.options.planner.get("dispatch", window.first.dispatch)
+        self._decider = Decider(state, window, self.options, self.outbox, self._make_planner)
+        return self._decider
 
-    def _pursue_goal(self, window: Window, now: float) -> tuple[str, str] | None:
-        if self.state.goal is None:
-            return None
-        layout, name = self.state.goal
-        if not (moves := int(arrivals(window.layout, layout).sum())):
-            # A plan in flight may still take the ranks away from it, so a paused job keeps its goal.
-            self.state.goal = self.state.goal if self.state.paused else None
-            return None
-        if not (self.state.sent and window.pending_plans == {self.state.sent.id}):
-            self._send(window, keep_slots(window.layout, layout), now)
-        return "moving", f"{moves} moves left to reach {name}"
-
-    def _follow_up(self, window: Window, now: float) -> tuple[str, str] | None:
-        pending, sent = window.pending_plans, self.state.sent
-        if len(pending) == 1 and pending != {0}:
-            return "moving", "all ranks are carrying out a plan"
-        if sent is None or sent.payload.data["base_version"] != window.version:
-            return None
-        if self.state.windows.completed - sent.windows > _IN_FLIGHT_WINDOWS and now - sent.time > sent.patience:
-            return None
-        self.outbox.append(sent.payload)
-        lacking = [rank for rank, report in window.reports.items() if report.pending_plan != sent.id]
-        return "resent", f"sent the plan again, since {name_ranks(lacking)} did not hold it yet"
-
-    def _weigh(self, window: Window, now: float) -> tuple[str, str]:
-        proposal, limit = self._propose(window), self.options.payback_steps
-        self.state.proposal = proposal
-        if not proposal.moves:
-            if proposal.dear:
-                return "no_payback", f"{proposal}: at the measured copy time, none pays within {limit} steps"
-            return "no_gain", str(proposal)
-        self.state.track.watch(proposal, sent=False)
-        if self.options.observe_only:
-            return "observing", f"observing only: {proposal}"
-        steps = None if proposal.required else proposal.payback_steps
-        if steps is not None and steps > limit:
-            return "no_payback", f"{proposal}, but would not repay the copying within {limit} steps"
-        if not proposal.required and (trials := self.state.track.trials_needed(proposal.gain)):
-            return "on_trial", (
-                f"{proposal}, but the last {self.state.track.misses} plans gained far less than predicted; "
-                f"waiting until plans hold on paper for {trials} more windows"
-            )
-        self._adopt(window, proposal, now)
-        return "planned", f"{proposal}, repaid in {math.ceil(steps)} steps" if steps else str(proposal)
-
-    def _propose(self, window: Window, forced: bool = False) -> Proposal:
-        self._proposer = self._proposer or Proposer(window, self.options, self._make_planner)
-        return self._proposer.propose(window, forced=forced)
-
-    def _adopt(self, window: Window, proposal: Proposal, now: float) -> None:
-        self.state.track.watch(proposal, sent=True)
-        if not (self.state.history and np.array_equal(self.state.history[-1], window.layout)):
-            self.state.history = (*self.state.history, window.layout)[-_HISTORY:]
-        self._send(window, proposal.after, now)
-
-    def _send(self, window: Window, layout: np.ndarray, now: float) -> None:
-        data = {"layout": layout, "base_version": window.version}
-        if self.options.max_bytes_per_step:
-            data["max_bytes_per_step"] = self.options.max_bytes_per_step
-        payload = TaskPayload(TaskType.UPDATE_LAYOUT, data=data)
-        patience = _IN_FLIGHT_SECONDS
-        if self.state.sent and self.state.sent.payload.data["base_version"] == window.version:
-            # The last one never took. While one rank fails, each new plan makes all the others copy in vain.
-            patience = min(2 * self.state.sent.patience, _MOST_PATIENCE_SECONDS)
-        self.state.sent = SentPlan(
-            payload, plan_id(window.version, layout), self.state.windows.completed, now, patience
-        )
-        self.outbox.append(payload)
+    def _give_up_window(self, error: Exception) -> Verdict:
+        expected = isinstance(error, EplbError)
+        if not expected and not (self.state.decision and self.state.decision.kind == "error"):
+            log.error("job %s: planning failed", self.name, exc_info=error)
+        if self._decider:
+            self._decider.group.drop_planner()
+        return "error", f"planning failed, which costs this window: {printable(error if expected else repr(error))}"
 
     def _note(self, kind: str, reason: str, now: float) -> None:
         last, self.state.decision = self.state.decision, Decision(kind, reason, now)
@@ -202,28 +137,30 @@ class Job:
         log.log(level, "job %s: %s", self.name, reason)
 
     def pause(self, now: float) -> dict[str, Any]:
-        self.state.paused = True
+        self.state.wishes = replace(self.state.wishes, paused=True)
         return self._answer("paused", "paused by an operator; a plan that was already sent still completes", now)
 
     def resume(self, now: float) -> dict[str, Any]:
-        self.state.paused, self.state.goal = False, None
+        self.state.wishes = replace(self.state.wishes, paused=False).aiming_at(None)
         return self._answer("idle", "resumed; the next window decides", now)
 
     def rebalance(self, now: float, dry_run: bool = False) -> dict[str, Any]:
-        """Plan on the last window whatever the gain, the payback, the back-off or a pause say."""
-        window = self.state.usable_window(to_move=not dry_run)
-        if not window.total.any():
-            raise SchedulerError(f"the last window of job {self.name} had no tokens. Send it traffic and try again.")
-        proposal = self._propose(window, forced=True)
+        """Plan on the last window with tokens, whatever the gain, the payback, the back-off or a pause say."""
+        window, decider = self._at_work(to_move=not dry_run)
+        if not decider.group.traffic.total.any():
+            raise SchedulerError(f"job {self.name} has had no tokens yet. Send it traffic and try again.")
+        proposal = decider.group.proposer.force(decider.group.situation(window))
         sent = bool(proposal.moves) and not dry_run
+        reason = str(proposal) if proposal.moves else f"balance is {proposal.balance_before:.3f}; no move raises it"
         if sent:
             # A goal, because the ranks may have moved on since this window and would then skip a plain plan.
-            self.state.goal, self.state.proposal = (proposal.after, "the layout that an operator asked for"), proposal
-            self._adopt(window, proposal, now)
+            self.state.wishes = self.state.wishes.aiming_at(proposal.after, "the layout that an operator asked for")
+            self.state.proposal = proposal
+            decider.adopt(window, proposal, now)
             self._note("planned", f"an operator asked to rebalance: {proposal}", now)
         return {
             "job": self.name,
-            "reason": str(proposal),
+            "reason": reason,
             "sent": sent,
             "moves": proposal.moves,
             "bytes": int(proposal.moves * window.most("expert_bytes")),
@@ -233,14 +170,54 @@ class Job:
         }
 
     def rollback(self, now: float) -> dict[str, Any]:
-        window = self.state.usable_window(to_move=True)
-        if not self.state.history:
+        self._at_work(to_move=True)
+        if not (history := self.state.wishes.history):
             raise SchedulerError(f"job {self.name} has no earlier layout: this scheduler has no plan left to undo.")
-        self.state.paused, self.state.goal = True, (self.state.history[-1], "the layout before the last plan")
-        self.state.history = self.state.history[:-1]
-        self.state.sent = self.state.proposal = None
-        self._pursue_goal(window, now)
+        wishes = replace(self.state.wishes, paused=True, history=history[:-1])
+        self._grant(wishes.aiming_at(history[-1], "the layout before the last plan"), now)
         return self._answer("moving", "rolling back the last plan, and paused until `eplb resume`", now)
+
+    def drain(self, now: float, ranks: Sequence[int]) -> dict[str, Any]:
+        """Move every expert off `ranks`, also while paused or idle."""
+        return self._set_drained("drain", ranks, now)
+
+    def undrain(self, now: float, ranks: Sequence[int]) -> dict[str, Any]:
+        return self._set_drained("undrain", ranks, now)
+
+    def _set_drained(self, verb: str, named: Sequence[int], now: float) -> dict[str, Any]:
+        if not (ranks := list(rank_list(verb, named))):
+            raise InvalidArgumentError(f"name at least one rank to {verb}.")
+        window, _ = self._at_work(to_move=True)
+        before = set(self.state.wishes.drained)
+        drained = tuple(sorted(before | set(ranks) if verb == "drain" else before - set(ranks)))
+        if ranks[-1] >= window.ranks:
+            raise InvalidArgumentError(f"there is no rank {ranks[-1]}; the job has ranks 0 to {window.ranks - 1}.")
+        if obstacle := drain_obstacle(window, drained):
+            raise SchedulerError(f"cannot {verb} {name_ranks(ranks)}: {obstacle}")
+        if set(drained) == before:
+            reason = f"nothing to do: {name_ranks(ranks)} {'already' if verb == 'drain' else 'not'} drained"
+            return {"job": self.name, "paused": self.state.paused, "reason": reason, "drained": [*drained], "moves": 0}
+        moves = self._grant(replace(self.state.wishes, drained=drained).aiming_at(None), now)
+        answer = self._answer("moving", f"{verb}ing {name_ranks(ranks)} with {moves} moves", now)
+        return answer | {"drained": [*drained], "moves": moves}
+
+    def _at_work(self, to_move: bool) -> tuple[Window, Decider]:
+        window = self.state.usable_window(to_move)
+        assert self._decider is not None
+        return window, self._decider
+
+    def _grant(self, wishes: Wishes, now: float) -> int:
+        """Start on new wishes at once, or keep the old ones if no layout fits them. Returns the moves."""
+        window, decider = self._at_work(to_move=True)
+        old, self.state.wishes = self.state.wishes, wishes
+        decider.courier.forget()
+        try:
+            decider.pursue_goal(window, now)
+        except Exception:
+            self.state.wishes = old
+            raise
+        goal, self.state.proposal = self.state.wishes.goal, None
+        return 0 if goal is None else int(arrivals(window.layout, goal).sum())
 
     def _answer(self, kind: str, reason: str, now: float) -> dict[str, Any]:
         self._note(kind, reason, now)

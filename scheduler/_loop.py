@@ -11,7 +11,7 @@ from typing import Any
 from eplb.scheduler._job import Job
 from eplb.scheduler._state import JobState
 from eplb.scheduler._windows import Window
-from eplb.wire import Fault, Report, TaskPayload
+from eplb.wire import PARTS, Fault, Report, TaskPayload
 
 log = logging.getLogger("eplb.scheduler")
 
@@ -21,6 +21,7 @@ class Presence:
     rank: int
     connected: bool
     ranks: int | None = None
+    closed: bool = False  # it left in good order
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,8 @@ class NewestQueue(queue.Queue[Any]):
 def event_key(event: Event) -> Hashable:
     """A rank has at most one waiting event of each kind, however fast it sends."""
     if isinstance(event, Upload):
-        return event.rank, isinstance(event.message, Report), isinstance(event.message, Fault)
+        part = str(event.message.part) if isinstance(event.message, Report) else None
+        return event.rank, part if part in (None, "", *PARTS) else None, isinstance(event.message, Fault)
     return (event.rank, type(event).__name__) if isinstance(event, Presence | Heartbeat) else event
 
 
@@ -116,8 +118,8 @@ def _apply(job: Job, event: Event, now: float, publish: Callable[[JobState], Non
             job.state.roster.hear(rank, now)
         case Presence(rank, True, ranks):
             job.state.roster.join(rank, ranks, now)
-        case Presence(rank, False):
-            job.state.roster.leave(rank)
+        case Presence(rank, False, _, closed):
+            job.state.roster.leave(rank, closed)
         case Command(action, answer) if answer.set_running_or_notify_cancel():
             try:
                 result = action(job, now)

@@ -35,7 +35,7 @@ class Recorder:
     def add(self, window: Window) -> None:
         if not window.total.any():
             return
-        steps = np.rint(window.steps).clip(max=np.iinfo(np.int32).max).astype(np.int32)
+        steps = np.rint(window.traffic.steps).clip(max=np.iinfo(np.int32).max).astype(np.int32)
         if not self._steps or self._steps[0].shape != steps[0].shape:
             self._save()
             self._begin(steps[0])

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from eplb.scheduler._windows import name_ranks, without_arrays
-from eplb.wire import MAX_TEXT, POLL_SECONDS, Report
+from eplb.wire import MAX_TEXT, POLL_SECONDS, Report, plan_id
 
 log = logging.getLogger("eplb.scheduler")
 
-STATES = ("ok", "absent", "silent", "behind", "refused", "error", "failed")
+STATES = ("ok", "absent", "silent", "behind", "refused", "error", "failed", "closed")
 _LAG_WINDOWS = 3  # ranks step together, so one this far behind is losing its reports
+_HEALED_WINDOWS = 2  # one report may have been on its way when the rank stopped
 
 
 def printable(text: object) -> str:
@@ -22,12 +23,15 @@ def printable(text: object) -> str:
 @dataclass(frozen=True)
 class Rank:
     connected: bool = False
+    closed: bool = False  # it left in good order
     heard: float = 0.0
     report: Report | None = None  # the newest, without its arrays
     reported: float = 0.0
     joined: float = 0.0
     windows: int = 0  # how many windows the job had begun when this rank last reported
     fault: str = ""
+    since_fault: int = 0  # windows that it has reported since then
+    layout_id: int = 0  # of its newest report, while any rank has stopped
     refusal: str = ""  # why its newest message was not used
     last_error: str = ""  # kept after it has passed, for whoever looks later
 
@@ -57,13 +61,14 @@ class Roster:
         self._update(rank, heard=now)
 
     def join(self, rank: int, size: int | None, now: float) -> None:
-        self._update(rank, connected=True, heard=now, fault="", refusal="", joined=now, windows=self._windows)
+        self._update(rank, connected=True, closed=False, heard=now, joined=now, windows=self._windows)
+        self._update(rank, fault="", refusal="", layout_id=0)
         self.size = size or max(self.size, rank + 1)
         log.debug("job %s: rank %d connected", self._job, rank)
 
-    def leave(self, rank: int) -> None:
-        self._update(rank, connected=False)
-        log.info("job %s: rank %d disconnected", self._job, rank)
+    def leave(self, rank: int, closed: bool = False) -> None:
+        self._update(rank, connected=False, closed=closed)
+        log.info("job %s: rank %d %s", self._job, rank, "closed" if closed else "disconnected")
 
     def accept(self, report: Report, now: float) -> None:
         previous, kept = self[report.rank].report, without_arrays(report)
@@ -71,14 +76,26 @@ class Roster:
             log.info("job %s: rank %d was restarted", self._job, report.rank)
             self._update(report.rank, last_error="")
         self.size = report.layout.shape[1]
-        newest = self._newest
-        # A rank that steps back had sent a wrong number, which must not stand as the newest for ever.
-        if not newest or report.instance != newest.instance or report.window > newest.window or newest is previous:
-            self._newest, self._began = kept, now
-            self._windows += 1
-        self._update(report.rank, report=kept, reported=now, heard=now, refusal="", windows=self._windows)
+        if not report.part:
+            self._count_window(kept, previous, now)
+        # Whole windows compare the layouts, but a rank that has stopped is in none.
+        compared = report.part == "standing" or (not report.part and any(rank.fault for rank in self.ranks.values()))
+        layout_id = plan_id(0, report.layout) if compared else 0
+        self._update(report.rank, report=kept, reported=now, heard=now, refusal="", layout_id=layout_id)
         if report.error:
             self._note(report.rank, printable(report.error))
+
+    def _count_window(self, report: Report, previous: Report | None, now: float) -> None:
+        newest, rank = self._newest, self[report.rank]
+        later = newest and (report.epoch, report.window) > (newest.epoch, newest.window)
+        # A rank that steps back had sent a wrong number, which must not stand as the newest for ever.
+        if not newest or report.instance != newest.instance or later or newest is previous:
+            self._newest, self._began = report, now
+            self._windows += 1
+        self._update(report.rank, windows=self._windows, since_fault=rank.since_fault + 1)
+        if rank.fault and rank.since_fault + 1 >= _HEALED_WINDOWS:
+            log.info("job %s: rank %d balances again", self._job, report.rank)
+            self._update(report.rank, fault="")
 
     def refuse(self, rank: int, reason: str) -> None:
         self.bad_messages += 1
@@ -86,7 +103,7 @@ class Roster:
         self._note(rank, f"dropped a message: {self[rank].refusal}")
 
     def fail(self, rank: int, reason: str) -> None:
-        self._update(rank, fault=printable(reason) or "no reason given")
+        self._update(rank, fault=printable(reason) or "no reason given", since_fault=0)
         self._note(rank, f"stopped balancing: {self[rank].fault}")
 
     def _note(self, rank: int, error: str) -> None:
@@ -97,6 +114,8 @@ class Roster:
     def condition(self, rank: int, now: float) -> tuple[str, str]:
         """A word for the rank's state, and the reason unless that is "ok"."""
         state, newest = self.ranks.get(rank), self._newest
+        if state and state.closed:
+            return "closed", ""
         if state and state.fault:
             return "failed", f"stopped balancing: {state.fault}"
         if not state or not state.connected:
@@ -115,10 +134,32 @@ class Roster:
             return "error", printable(report.error)
         return "ok", ""
 
+    def split(self) -> str:
+        """Which ranks serve another layout than one that has stopped, or nothing."""
+        known = {n: (rank, rank.report) for n, rank in self.ranks.items() if rank.layout_id and rank.report}
+        for number, (stopped, last) in known.items():
+            if not (stopped.fault and stopped.connected):
+                continue
+            others = [
+                other
+                for other, (rank, report) in known.items()
+                if rank.layout_id != stopped.layout_id
+                and (report.instance, report.epoch) == (last.instance, last.epoch)
+                # A window that ended before the last commit shows an older layout, and no split.
+                and (report.part or report.version >= last.version or report.window > last.window)
+            ]
+            if others:
+                return (
+                    f"rank {number} (version {last.version}) and {name_ranks(others)} (version "
+                    f"{known[others[0]][1].version}) serve different layouts. Restart the engine."
+                )
+        return ""
+
     def trouble(self, now: float) -> str:
         """What keeps the job from balancing, rank by rank, or nothing."""
         causes: dict[str, list[int]] = {}
         for rank in range(self.size):
             if reason := self.condition(rank, now)[1]:
                 causes.setdefault(reason, []).append(rank)
-        return "; ".join(f"{name_ranks(ranks)}: {reason}" for reason, ranks in list(causes.items())[:4])
+        named = [f"{name_ranks(ranks)}: {reason}" for reason, ranks in list(causes.items())[:4]]
+        return "; ".join(filter(None, [self.split(), *named]))

@@ -3,11 +3,13 @@
 from eplb.wire._client import COMMAND_SECONDS, QueueProxy, ScheduleManager, Session, get_manager_client
 from eplb.wire._codec import preencode
 from eplb.wire._protocol import (
+    LARGE_STEP,
     MAX_EXPERTS,
     MAX_LAYERS,
     MAX_RANKS,
     MAX_TEXT,
     MODES,
+    PARTS,
     PHASES,
     PROTOCOL_VERSION,
     Fault,
@@ -44,12 +46,14 @@ __all__ = [
     "FAILURE",
     "HANDSHAKE_SECONDS",
     "HEADER",
+    "LARGE_STEP",
     "MAX_EXPERTS",
     "MAX_HANDSHAKE_BYTES",
     "MAX_LAYERS",
     "MAX_RANKS",
     "MAX_TEXT",
     "MODES",
+    "PARTS",
     "PHASES",
     "POLL_SECONDS",
     "PROTOCOL_VERSION",

@@ -8,11 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from eplb.core import InvalidArgumentError, ProtocolError
+from eplb.core import DISPATCH_RULES, InvalidArgumentError, ProtocolError
 
 PROTOCOL_VERSION = 1
 MODES = ("a2a", "ag")
-PHASES = ("prefill", "decode")
+PHASES = ("prefill", "decode")  # numbered from 1 in arrays, where 0 is unknown
+# Less than a whole window: the steps so far, the few steps after a shift in traffic, or no steps at all.
+PARTS = ("asked", "shift", "standing")
+LARGE_STEP = 3  # times the tokens of a window's median step
 
 MAX_FRAME_BYTES = 64 << 20
 MAX_ELEMENTS = 16 << 20  # in all the arrays of one message
@@ -22,7 +25,11 @@ MAX_RANKS = 1024
 MAX_SAMPLES = 256
 MAX_TEXT = 500  # a longer error or reason is cut
 
-_NUMBERS: dict[Any, Any] = {int: (int, np.integer), float: (float, int, np.floating, np.integer)}
+_NUMBERS: dict[Any, Any] = {int: (int, np.integer), float: (float, int, np.floating, np.integer), bool: bool}
+
+
+def _no_array() -> np.ndarray:
+    return np.zeros(0, np.uint8)
 
 
 class TaskType(enum.Enum):
@@ -35,7 +42,8 @@ class TaskPayload:
     """One instruction for a rank's daemon thread.
 
     UPDATE_LAYOUT's `data` has `layout` `[layers, ranks, slots]`, the `base_version` that it was planned from, and
-    optionally `max_bytes_per_step`, the most that a rank may receive per step.
+    optionally `max_bytes_per_step`, the most that a rank may receive per step. The scheduler's own PROFILE has
+    `shift`, the `window` and `end` of a report that some ranks have sent and the others should send too.
     """
 
     task_type: TaskType
@@ -54,7 +62,10 @@ class TaskPayload:
 
 @dataclass(frozen=True)
 class Report:
-    """One rank's window. It says all that a scheduler with no saved state needs."""
+    """One rank's window. It says all that a scheduler with no saved state needs.
+
+    A new field needs a default, since ranks of an earlier release do not send it.
+    """
 
     rank: int
     instance: int  # random, and shared by the ranks that attached together; a restarted engine has a new one
@@ -62,7 +73,7 @@ class Report:
     steps: int  # in this window, without warm-up and idle ones
     total: np.ndarray  # [layers, experts] tokens in the whole window
     samples: np.ndarray  # [samples, layers, experts] single steps, the same ones on all ranks; zero if idle
-    layout: np.ndarray  # live at the end of the window
+    layout: np.ndarray  # live at the end of the window; -1 is an empty slot
     version: int  # commits so far; one plan may take several
     mode: str = "a2a"  # "a2a": a rank counts its own tokens, so sum the reports; "ag": each counts all of them
     nodes: int = 1  # of equally many consecutive ranks
@@ -75,8 +86,22 @@ class Report:
     expert_bytes: int = 0
     transfer_seconds: float = 0.0  # to stage and commit one expert; 0 until measured
     token_seconds: float = 0.0  # expert compute per routed token; 0 unless the engine times it
-    step_seconds: float = 0.0  # mean wall time of a step in this window
+    step_seconds: float = 0.0  # wall time of a usual step in this window, without idle gaps
     error: str = ""  # what went wrong on this rank since its last report
+    dispatch: str = "even"  # how the engine shares an expert's tokens between replicas
+    can_drain: bool = False
+    wake_cost: float = 0.0  # the time to read one expert's weights, in tokens; 0 if unknown
+    timed_rows: int = 0  # the tokens behind token_seconds; 0 if none were timed in this window
+    epoch: int = 0  # regroups so far; windows count from 0 after each
+    member: int = 0  # random, and kept through regroups, while `rank` is not
+    part: str = ""  # one of PARTS, or nothing for a whole window
+    end: int = 0  # how many of the window's steps had passed, idle ones included
+    shifted: bool = False  # the last steps are unlike those before them
+    step_tokens: np.ndarray = field(default_factory=_no_array)  # [steps] in all layers, idle steps included
+    step_phases: np.ndarray = field(default_factory=_no_array)  # [steps]
+    sample_steps: np.ndarray = field(default_factory=_no_array)  # [samples] positions in step_tokens
+    rare: np.ndarray = field(default_factory=_no_array)  # [rare, layers, experts] steps that a sample would miss
+    rare_steps: np.ndarray = field(default_factory=_no_array)  # [rare] their positions, which differ between ranks
 
 
 @dataclass(frozen=True)
@@ -131,8 +156,24 @@ def check_report(report: Report) -> None:
     ):
         if not least <= size <= most:
             raise ProtocolError(f"it has {size} {name}, outside the limits of {least} to {most}")
-    if report.mode not in MODES:
-        raise ProtocolError(f"its mode is {report.mode!r:.20}, not one of {MODES}")
-    for counts in (total, samples):
+    for name, choices in (("mode", MODES), ("dispatch", DISPATCH_RULES), ("part", ("", *PARTS))):
+        if getattr(report, name) not in choices:
+            raise ProtocolError(f"its {name} is {getattr(report, name)!r:.20}, not one of {choices}")
+    for counts in (total, samples, report.rare, report.step_tokens):
         if counts.size and not (counts.min() >= 0 and counts.max() < 2.0**53):
             raise ProtocolError("it has token counts that are negative, NaN or too large")
+    _check_steps(report)
+
+
+def _check_steps(report: Report) -> None:
+    steps, rare = report.step_tokens.size, report.rare_steps.size
+    for name, length, limit in (
+        ("step_phases", steps, len(PHASES) + 1),
+        ("sample_steps", len(report.samples) if steps else 0, steps),
+        ("rare_steps", min(rare, MAX_SAMPLES), steps),
+    ):
+        ids = getattr(report, name)
+        if ids.shape != (length,) or ids.dtype.kind == "f" or not ((ids >= 0) & (ids < limit)).all():
+            raise ProtocolError(f"its {name} are not {length} whole numbers below {limit}")
+    if report.step_tokens.ndim != 1 or (rare and report.rare.shape != (rare, *report.total.shape)):
+        raise ProtocolError(f"its shapes disagree: step_tokens {report.step_tokens.shape}, rare {report.rare.shape}")

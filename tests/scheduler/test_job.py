@@ -99,7 +99,9 @@ def test_tokens_count_once_and_idle_samples_are_left_out(mode, copies, kept):
     rig, steps = Rig(), traffic()
     rig.run(steps, mode=mode, samples=np.concatenate([steps[:kept], steps[:1] * 0]))
     np.testing.assert_allclose(rig.job.state.window.total, steps.sum(0) * copies)
-    np.testing.assert_allclose(rig.job.state.window.steps, (steps[:kept] if kept else steps.mean(0)[None]) * copies)
+    np.testing.assert_allclose(
+        rig.job.state.window.traffic.steps, (steps[:kept] if kept else steps.mean(0)[None]) * copies
+    )
 
 
 def test_waits_while_all_ranks_carry_out_one_plan():
@@ -186,8 +188,8 @@ def test_planner_failure_costs_one_window(failure, caplog):
     class FailsOnce(eplb.Planner):
         failed = False
 
-        def plan(self, load, current, total):
-            plan = super().plan(load, current, total=total)
+        def plan(self, load, current, **more):
+            plan = super().plan(load, current, **more)
             if FailsOnce.failed:
                 return plan
             FailsOnce.failed = True
@@ -399,7 +401,7 @@ def test_inbox_keeps_a_ranks_newest_report_but_never_drops_its_fault():
         ({"max_moves": -1}, "max_moves"),
         ({"min_gain": "much"}, "min_gain"),
         ({"record": 3}, "record is 3"),
-        ({"down_ranks": [1]}, "offline plans only"),
+        ({"down_ranks": [-1]}, "expected ranks"),
         ({"jobs": {"decode": {"tls_cert": "x"}}}, "for the whole scheduler"),
         ({"jobs": {"de code": {}}}, "not a job name"),
     ],

@@ -12,6 +12,7 @@ from eplb.core._errors import (
     TransferError,
     check_choice,
 )
+from eplb.core._experts import ExpertShape, read_experts
 from eplb.core._layout import (
     arrivals,
     check_fit,
@@ -26,15 +27,20 @@ from eplb.core._layout import (
     survivable,
     used_slots,
 )
+from eplb.core._mixers import Mixer
 from eplb.core._model import ModelShape, read_model
 from eplb.core._priorities import LEVELS, format_schedule, group_options, level_values, parse_schedule, priorities
+from eplb.core._quantisation import Bits
 
 __all__ = [
     "DISPATCH_RULES",
     "LEVELS",
+    "Bits",
     "EplbError",
+    "ExpertShape",
     "FormatError",
     "InvalidArgumentError",
+    "Mixer",
     "ModelShape",
     "ProtocolError",
     "RankError",
@@ -61,6 +67,7 @@ __all__ = [
     "parse_schedule",
     "priorities",
     "rank_load",
+    "read_experts",
     "read_model",
     "replica_counts",
     "slots_per_rank",

@@ -1,6 +1,7 @@
 """Arrays in, layouts out. Uses numpy and numba, never torch."""
 
 from eplb.planner._deepseek import rebalance_experts, slot_tables
+from eplb.planner._jit import kernel
 from eplb.planner._measure import least_peak, split_load
 from eplb.planner._options import resolve
 from eplb.planner._plan import Plan
@@ -11,6 +12,7 @@ from eplb.planner._split import split, split_layer
 __all__ = [
     "Plan",
     "Planner",
+    "kernel",
     "least_peak",
     "rebalance_experts",
     "resolve",

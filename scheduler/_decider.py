@@ -70,7 +70,7 @@ class Decider:
             self.group.traffic = part.traffic
             kind, reason = self.courier.follow_up(part, now) or self._weigh(part, now)
             return kind, f"traffic shifted: {reason}"
-        return self.shifts.held and self._weigh(self.shifts.held, now)
+        return self._weigh(self.shifts.held, now) if self.shifts.held else None
 
     def _has_stopped_rank(self) -> bool:
         return any(rank.fault for rank in self._state.roster.ranks.values() if rank.connected)

@@ -96,7 +96,7 @@ class Job:
             return "error", window.problem
         decider = self._decider if self._decider and self._decider.group.reported(window) else None
         if window.part == "shift":
-            return decider and decider.react(window, now)
+            return decider.react(window, now) if decider else None
         previous, self.state.window = self.state.window, window
         if decider is None:
             decider = self._meet_group(window, previous)

@@ -97,13 +97,14 @@ def run_job(
             if event is None:
                 return
             _guarded(job, _apply, job, event, now, publish)
+            # Before planning, which skips windows and is not waited for at exit.
+            if job.state.windows.last is not recorded:
+                _guarded(job, on_window, recorded := job.state.windows.last)
         publish(job.state.snapshot())
         job.decide(now)
         publish(job.state.snapshot())
         while job.outbox:
             _guarded(job, broadcast, job.outbox.pop(0))
-        if job.state.window is not recorded:
-            _guarded(job, on_window, recorded := job.state.window)
         # As of before the planner ran: heartbeats that came meanwhile are still in the inbox.
         if now >= review_at:
             job.review(now)

@@ -1,89 +1,113 @@
-"""Gathering the layers' counts into windows, on the device."""
+"""Taking each step's counts on the forward thread. It only fills rows; the daemon thread adds them up."""
 
 import time
-from dataclasses import dataclass, replace
+from collections import deque
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from eplb.wire import PHASES
 from eplb.worker._device import Device
 from eplb.worker._engine import Engine
 
-# Single steps that a report carries, for the variance between steps.
-_SAMPLES = 8
+BLOCK_STEPS = 16
+_MOST_BLOCKS = 8
+_PHASE_CODES = {None: 0} | {phase: code for code, phase in enumerate(PHASES, 1)}
 
 
 @dataclass
 class CountBuffer:
-    counts: torch.Tensor  # [1 + samples, layers, experts]: the total, then the single steps
-    index: int = 0
-    steps: int = 0
-    step_seconds: float = 0.0
+    """A block of consecutive steps within one window."""
+
+    counts: torch.Tensor  # [steps, layers, experts]
+    rows: tuple[torch.Tensor, ...]  # its views, made once
+    index: int = 0  # of the window
+    start: int = 0  # the position of its first step in the window
+    phases: list[int] = field(default_factory=list)  # one for each step so far
+    steps: int = 0  # those that were counted
+    seconds: list[float] = field(default_factory=list)  # since the step before, for each of those
     closed: Any = None  # the event after its last count
-    with_daemon: bool = False
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.phases)
 
 
 class CountWindows:
-    """Two buffers: the forward thread fills one while the daemon thread downloads the other."""
+    """The forward thread fills one block while the daemon thread downloads and clears the others."""
 
     def __init__(self, engine: Engine, device: Device, interval: int) -> None:
-        self._engine, self._device, self._interval = engine, device, interval
-        samples = min(_SAMPLES, interval)
-        shape = (1 + samples, len(engine.start_layout), engine.num_experts)
-        self.open, self._other = (CountBuffer(device.zeros(shape, torch.int64)) for _ in range(2))
-        self._host = device.pinned(shape, torch.int64)
-        self._sample_at = {sample * interval // samples: 1 + sample for sample in range(samples)}
+        self._engine, self._device, self.interval = engine, device, interval
+        self._steps = min(BLOCK_STEPS, interval)
+        shape = (self._steps, len(engine.start_layout), engine.num_experts)
+        blocks = min(2 * -(-interval // self._steps), _MOST_BLOCKS)
+        self._blocks = [
+            CountBuffer(each, each.unbind()) for each in (device.zeros(shape, torch.int32) for _ in range(blocks))
+        ]
+        self.open, self._free = self._blocks[0], deque(self._blocks[1:])
+        self._host = None if device.is_host else device.pinned(shape, torch.int32)
         self.skipped = 0
-        self._position = 0
+        self._last_step: float | None = None
         self.forget()
 
     @property
     def awaits_download(self) -> bool:
-        return self._other.with_daemon
+        return len(self._free) + 1 < len(self._blocks)
 
     def forget(self) -> None:
-        """Drop what the open window has counted. It still ends on time, or frequent pauses would stop all reports."""
+        """Drop the counts that are still on the device. The window ends on time, or pauses could stop all reports."""
         with torch.inference_mode():
             self._engine.take_counts(None)
-        self._clear()
-
-    def _clear(self) -> None:
-        self.open.counts.zero_()
-        self.open.steps, self._timed_from, self._began = 0, self._position, time.perf_counter()
-
-    def _begin(self, index: int) -> None:
-        self.open.index, self._position = index, 0
-        self._clear()
+        # The free ones too, since a sleep may have left anything in them.
+        for block in (self.open, *self._free):
+            block.counts.zero_()
+        self.open.steps, self._last_step = 0, None
 
     def end_step(self, count: bool, phase: str | None = None) -> CountBuffer | None:
-        """Returns the window that this step closes, which belongs to the daemon thread until it is downloaded."""
-        window = self.open
-        sample = self._sample_at.get(self._position)
-        self._engine.take_counts(window.counts[sample or 0] if count else None)
-        if count and sample:
-            window.counts[0].add_(window.counts[sample])
-        window.steps += count
-        self._position += 1
-        if self._position < self._interval:
+        """Returns the block that this step fills, which belongs to the daemon thread until `give_back`."""
+        block, now = self.open, time.perf_counter()
+        self._engine.take_counts(block.rows[len(block.phases)] if count else None)
+        block.phases.append(_PHASE_CODES[phase])
+        block.steps += count
+        if count and self._last_step is not None:
+            block.seconds.append(now - self._last_step)
+        self._last_step = now
+        end = block.end
+        if len(block.phases) < self._steps and end < self.interval:
             return None
-        if self._other.with_daemon:
-            self.skipped += 1
-            self._begin(window.index + 1)
-            return None
-        window.step_seconds = (time.perf_counter() - self._began) / (self._interval - self._timed_from)
-        window.closed, window.with_daemon = self._device.mark(), True
-        self.open, self._other = self._other, window
-        self._begin(window.index + 1)
-        return window
+        handed = bool(self._free)
+        if handed:
+            block.closed = self._device.mark()
+            following = self._free.popleft()
+        else:
+            self.skipped += end == self.interval
+            following = block
+            block.counts.zero_()
+        following.index, following.start = block.index + end // self.interval, end % self.interval
+        following.phases, following.steps, following.seconds = [], 0, []
+        self.open = following
+        return block if handed else None
 
     def so_far(self) -> CountBuffer:
-        return replace(self.open, closed=self._device.mark())
+        """The open block as it is now, for a report that was asked for from outside."""
+        block = self.open
+        return replace(block, phases=block.phases[:], seconds=block.seconds[:], closed=self._device.mark())
 
-    def download(self, window: CountBuffer) -> np.ndarray:
-        with self._device.side(after=window.closed):
-            self._host.copy_(window.counts, non_blocking=True)
+    def download(self, block: CountBuffer) -> np.ndarray:
+        """`[steps, layers, experts]`, valid until the next download or `give_back`."""
+        if self._host is None:
+            return block.counts.numpy()[: len(block.phases)]
+        with self._device.side(after=block.closed):
+            self._host.copy_(block.counts, non_blocking=True)
         self._device.finish()
-        counts = self._host.numpy()
-        # Most counts fit a byte or two, and reports are the bulk of the scheduler's traffic.
-        return counts.astype(np.min_scalar_type(counts.max()))
+        return self._host.numpy()[: len(block.phases)]
+
+    def give_back(self, block: CountBuffer) -> None:
+        try:
+            with self._device.side(after=block.closed):
+                block.counts.zero_()
+            self._device.finish()
+        finally:
+            self._free.append(block)

@@ -14,7 +14,8 @@ from pathlib import Path
 import numpy as np
 import yaml
 
-from eplb.core._model import ModelShape
+from eplb.core._config import ModelConfig
+from eplb.core._model import model_of
 from eplb.sizing import _imbalance
 from eplb.sizing._device import read_device
 from eplb.sizing._estimate import ExpertWork, estimate, tokens_per_request
@@ -23,18 +24,10 @@ from eplb.sizing._ratio import devices_needed
 from eplb.sizing._settings import Settings, choose_precision
 
 PUBLISHED = yaml.safe_load(Path(__file__).with_name("published_results.yaml").read_text())
-DEEPSEEK_V3 = ModelShape(
-    "DeepSeek-V3", "deepseek_v3", layers=61, moe_layer_ids=tuple(range(3, 61)), hidden_size=7168, vocab_size=129280,
-    experts=256, top_k=8, expert_width=2048, heads=128, kv_heads=1, head_dim=192, value_dim=128, shared_width=2048,
-    dense_width=18432, kv_rank=512, q_rank=1536, rope_dim=64, weight_bits=8,
-)  # fmt: skip
-KIMI_K2 = replace(
-    DEEPSEEK_V3, name="Kimi-K2", moe_layer_ids=tuple(range(1, 61)), vocab_size=163840, experts=384, heads=64
+DEEPSEEK_V3, KIMI_K2, QWEN3_30B = (
+    model_of(ModelConfig(config, name))
+    for name, config in yaml.safe_load(Path(__file__).with_name("published_models.yaml").read_text()).items()
 )
-QWEN3_30B = ModelShape(
-    "Qwen3-30B-A3B", "qwen3_moe", layers=48, moe_layer_ids=tuple(range(48)), hidden_size=2048, vocab_size=151936,
-    experts=128, top_k=8, expert_width=768, heads=32, kv_heads=4, head_dim=128, value_dim=128,
-)  # fmt: skip
 MODELS = {model.name: model for model in (DEEPSEEK_V3, KIMI_K2, QWEN3_30B)}
 
 # Seven rows cannot pin seven constants, so each is drawn weakly to a plausible value: (that value, least, most).

@@ -63,7 +63,8 @@ def qos(
     work = Workload(phase, tokens, input_len, output_len, dispatch, moves, disaggregated, overlap)
     if model is None and schedule is None:
         raise InvalidArgumentError("give --model to derive the priorities, or --schedule '{tp:high,pp:low}'.")
-    domains = derive_domains(read_model(model), layout, work, fabric.ranks_per_node) if model else []
+    shape = read_model(model, guess=True) if model else None
+    domains = derive_domains(shape, layout, work, fabric.ranks_per_node) if shape else []
     if not domains and schedule is None:
         raise InvalidArgumentError("a single rank has no traffic. Give the layout with --tp, --dp, --pp or --cp.")
 
@@ -78,6 +79,8 @@ def qos(
         for domain in domains
     }
     result |= {"schedules": {}, "conflict_bytes": {}, "environment": {}, "warnings": []}
+    if shape and shape.guessed and (cp > 1 or disaggregated):
+        result["warnings"].append("this model's attention is not known, so the cp and kv traffic is a rough guess.")
     for link, title in LINKS.items():
         if schedule is None:
             found = assign(domains, fabric, link)

@@ -79,6 +79,7 @@ def size(
     node_bandwidth: Annotated[str | None, _hardware("The same, measured inside a node.")] = None,
     ttft_limits: Annotated[float, _traffic("Time to first token, ms.", "--ttft-limits", "--ttft-limit")] = math.inf,
     tpot_limits: Annotated[float, _traffic("Time per output token, ms.", "--tpot-limits", "--tpot-limit")] = math.inf,
+    arrivals: Annotated[str, _traffic("steady: at random times. burst: a whole batch at once.")] = "steady",
     prefix_cache_hit_rate: Annotated[float, _traffic("The share of a prompt that is cached.")] = 0.0,
     load: Annotated[Path | None, _traffic("A recorded expert load, to plan for and price.")] = None,
     prefill_load: Annotated[Path | None, _traffic("Another load for prefill steps.")] = None,
@@ -95,6 +96,7 @@ def size(
     spare_slots: Annotated[_Words, _search("Per rank (default 0, or 0 1 2 4 with a load).", metavar="N...")] = None,
     batch_range: Annotated[_Words, _search("Requests per DP replica: MAX, or MIN MAX.", metavar="N...")] = None,
     jobs: Annotated[int, _search("Processes to search in.", "--jobs", "-j")] = 1,
+    engine: Annotated[str | None, _engine("vllm, sglang, trtllm or vllm-ascend (default: a typical one).")] = None,
     max_batched_tokens: Annotated[int, _engine("Tokens in a step with prompts, per DP replica.")] = 8192,
     num_mtp_tokens: Annotated[int, _engine("Speculative tokens, 0 to 9.")] = 0,
     mtp_acceptance_rate: Annotated[
@@ -105,10 +107,12 @@ def size(
     reserved_memory_gb: Annotated[float, _engine("GiB kept free on each device.")] = 10.0,
     staging_memory_gb: Annotated[float, _engine("GiB on each device for experts that are being moved.")] = 0.25,
     quantize_linear_action: Annotated[
-        str | None, _engine("DISABLED, FP8, W8A8, W8A16, W4A8, W4A16 or MXFP4 (default: as the checkpoint is).")
+        str | None, _engine("DISABLED, FP8, W8A8, W8A16, W4A8, W4A16, MXFP4 or NVFP4 (default: as the checkpoint is).")
     ] = None,
     quantize_non_expert_linear_action: Annotated[str | None, _engine("The same, for all but routed experts.")] = None,
-    quantize_attention_action: Annotated[str, _engine("The KV cache: DISABLED, INT8 or FP8.")] = "DISABLED",
+    quantize_attention_action: Annotated[
+        str | None, _engine("The KV cache: DISABLED, INT8 or FP8 (default: as the checkpoint says).")
+    ] = None,
     top: Annotated[int, _output("Rows to print for each phase and device; 0 for all.", min=0)] = 10,
     show_rejected: Annotated[bool, _output("Print why each layout was rejected.", "--show-rejected")] = False,
     dump: Annotated[bool, _output("Give rows for smaller batches too.", "--dump-original-results")] = False,
@@ -131,13 +135,13 @@ def size(
     Example: eplb size deepseek-ai/DeepSeek-V3 --device h800 --num-devices 144 --input-length 4096 --output-length 1024 --disagg --tpot-limits 50
     """  # noqa: E501
     from eplb.core import read_model
-    from eplb.formats import TOKENS_PER_STEP, read_trace
     from eplb.sizing import (
         Question,
         RecordedLoad,
         Settings,
         Sizes,
         check_plot,
+        choose_engine,
         choose_precision,
         pair_rows,
         print_result,
@@ -181,6 +185,8 @@ def size(
         reserved_gib=reserved_memory_gb,
         staging_gib=staging_memory_gb,
         overlap=two_batch_overlap,
+        engine=choose_engine(engine),
+        arrivals=arrivals,
     )
     sizes = Sizes(
         _numbers("--tp-sizes", tp_sizes, int),
@@ -190,10 +196,10 @@ def size(
         or [n for n in (0, 1, 2, 4)[: 4 if load else 1] if n < shape.experts],
     )
     traces = {
-        path: read_trace(shared.locate(str(path)), shape.experts, TOKENS_PER_STEP)
+        path: shared.read_loads([str(path)], shape, None, None, None)
         for path in dict.fromkeys(filter(None, (load, prefill_load)))
     }
-    recorded = {path: RecordedLoad.of(trace.counts, shape, str(path)) for path, trace in traces.items()}
+    recorded = {path: RecordedLoad(trace.counts, trace.timed) for path, trace in traces.items()}
     loads = (recorded[prefill_load or load], recorded[load]) if load else None
     question = Question(shape, devices, instances, settings, sizes, loads, balance, curves=dump or plot is not None)
 

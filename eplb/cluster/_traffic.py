@@ -94,7 +94,7 @@ def derive_domains(model: ModelShape, layout: Parallelism, work: Workload, ranks
     split_mlps = model.layers if layout.ep_inside_dp else model.layers - model.moe_layers
     tp = 2 * (layout.tp - 1) * hidden * (model.layers + split_mlps)
     copies = model.top_k / layout.ep if work.mode == "a2a" else 1
-    ep = 2 * (layout.ep - 1) * copies * hidden * model.moe_layers
+    ep = 2 * (layout.ep - 1) * copies * hidden * model.expert_input / model.hidden_size * model.moe_layers
     # Replicas share no gradients; they only agree on each step's token counts.
     dp = layout.world * (layout.dp - 1) * _TOKEN_COUNT_BYTES
     migration = layout.world * work.moves * model.expert_bytes * (layout.ep > 1)
@@ -109,22 +109,25 @@ def derive_domains(model: ModelShape, layout: Parallelism, work: Workload, ranks
     if work.disaggregated:
         # A decode step finishes tokens / output_len requests, and as many prompts arrive in their place.
         cached = tokens if work.phase == "prefill" else tokens * work.input_len / work.output_len
+        states = sum(count * kind.state_bytes for kind, count in model.kinds.items())
+        per_token = model.kv_bytes_per_token + states / work.input_len
         other_pool = -(-layout.world // ranks_per_node) * ranks_per_node
         pairs = np.add.outer(np.arange(layout.world), [0, other_pool])
         # Sent layer by layer, so only the last layer delays the first token.
-        domains.append(Domain("kv", pairs, cached * model.kv_bytes_per_token, 1 / model.layers, concurrent=True))
+        domains.append(Domain("kv", pairs, cached * per_token, 1 / model.layers, concurrent=True))
     return [domain for domain in domains if domain.total > 0]
 
 
 def _context_domain(model: ModelShape, layout: Parallelism, work: Workload) -> Domain:
-    scale = layout.dp * work.tokens * model.layers * model.dtype_bits / 8
-    query_and_output = model.heads * (model.head_dim + model.value_dim)
+    scale = layout.dp * work.tokens * model.dtype_bits / 8
+    query_and_output = sum(count * kind.heads * (kind.head_dim + kind.value_dim) for kind, count in model.kinds.items())
+    kv_width = model.kv_bytes_per_token / 2
     if work.phase == "decode":
         # The cache stays where it is: queries go out and partial outputs come back.
         hidden, exposed = 0.0, scale * (layout.cp - 1) * query_and_output
     else:
-        hidden = scale * (layout.cp // layout.ulysses - 1) * model.kv_width
-        exposed = scale * (1 - 1 / layout.ulysses) * (query_and_output + model.kv_width)
+        hidden = scale * (layout.cp // layout.ulysses - 1) * kv_width
+        exposed = scale * (1 - 1 / layout.ulysses) * (query_and_output + kv_width)
     total = hidden + exposed
     return Domain("cp", layout.groups("cp"), total, exposed / total if total else 0)
 

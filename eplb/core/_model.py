@@ -1,92 +1,63 @@
-"""The shape of an MoE model, read from its `config.json`. No weights are opened."""
+"""The whole shape of an MoE model, read from its `config.json`. No weights are opened."""
 
-import json
-import re
+from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
+from eplb.core._config import ModelConfig
 from eplb.core._errors import FormatError
+from eplb.core._experts import ExpertShape, experts_of
+from eplb.core._families import FAMILIES
+from eplb.core._mixers import Mixer, grouped, latent
 
-# Decoders of plain attention and gated MLPs. Others (linear attention, state spaces) would be counted wrongly.
-ARCHITECTURES = (
-    "deepseek_v2", "deepseek_v3", "deepseek_v32", "dots1", "ernie4_5_moe", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa",
-    "gpt_oss", "granitemoe", "granitemoeshared", "kimi_k2", "minimax_m2", "mixtral", "olmoe", "phimoe", "qwen2_moe",
-    "qwen3_moe",
+ARCHITECTURES = tuple(sorted(FAMILIES))
+
+_SHARED_WIDTH = (
+    "shared_expert_intermediate_size", "shared_intermediate_size", "moe_shared_expert_intermediate_size",
+    "share_expert_dim",
 )  # fmt: skip
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_LARGEST_CONFIG = 16 << 20
-_LARGEST_NUMBER = 1 << 24
-_MOST_LAYERS = 4096
 
-
-@dataclass(frozen=True)
-class ModelShape:
-    name: str
-    architecture: str
-    layers: int
-    moe_layer_ids: tuple[int, ...]
-    hidden_size: int
+@dataclass(frozen=True, kw_only=True)
+class ModelShape(ExpertShape):
     vocab_size: int
-    experts: int
-    top_k: int
-    expert_width: int
-    heads: int
-    kv_heads: int
-    head_dim: int  # of a query or key, with its rotary part
-    value_dim: int
-    groups: int = 1
-    top_groups: int = 1
-    shared_width: int = 0  # all shared experts together
+    mixers: tuple[Mixer | None, ...]  # of each layer; None where a layer is only an MLP
+    dense_layers: int = 0  # layers with a dense MLP
     dense_width: int = 0
-    kv_rank: int = 0  # above 0 for latent attention (MLA)
-    q_rank: int = 0
-    rope_dim: int = 0
-    window: int = 0
-    window_layers: int = 0  # layers that attend to the last `window` tokens only
-    index_heads: int = 0  # sparse attention: an indexer picks `index_top_k` tokens for each query
-    index_dim: int = 0
-    index_top_k: int = 0
+    shared_width: int = 0  # all shared experts together
+    streams: int = 1  # copies of the residual that the layers mix
     tied_embeddings: bool = False
-    dtype_bits: int = 16
-    weight_bits: int = 16  # of the experts, as the checkpoint stores them
+    guessed: bool = False  # the family is unknown, and every layer is taken for plain attention
+
+    @cached_property
+    def kinds(self) -> dict[Mixer, int]:
+        """How many layers there are of each kind."""
+        return Counter(filter(None, self.mixers))
 
     @property
-    def moe_layers(self) -> int:
-        return len(self.moe_layer_ids)
+    def draft_mixer(self) -> Mixer:
+        return next(
+            (mixer for mixer in reversed(self.mixers) if mixer and not mixer.state_bytes), next(iter(self.kinds))
+        )
 
-    @property
-    def expert_parameters(self) -> int:
-        return 3 * self.hidden_size * self.expert_width
-
-    @property
-    def expert_bytes(self) -> int:
-        """One expert of one layer as the checkpoint stores it, without its scales."""
-        return self.expert_parameters * self.weight_bits // 8
-
-    @property
-    def kv_width(self) -> int:
-        """Values that one layer caches for one token."""
-        if self.kv_rank:
-            return self.kv_rank + self.rope_dim + self.index_dim
-        return self.kv_heads * (self.head_dim + self.value_dim)
+    def kv_bytes(self, kv_bits: int = 16, scaled: bool = False) -> int:
+        """What one more token adds to the caches of all layers, while it is within their windows."""
+        return round(
+            sum(
+                count * (mixer.entry_bytes(kv_bits, scaled=scaled) + mixer.index_bytes) / mixer.stride
+                for mixer, count in self.kinds.items()
+            )
+        )
 
     @property
     def kv_bytes_per_token(self) -> int:
-        """Over all layers, in 16 bits."""
-        return 2 * self.layers * self.kv_width
+        return self.kv_bytes()
 
-    def attention_parameters(self, tp: int = 1) -> int:
-        """Of one layer on one of `tp` ranks. Latent projections, and KV heads past their count, are repeated."""
-        hidden, heads = self.hidden_size, self.heads // tp
-        output = heads * self.value_dim * hidden
-        query = hidden * self.q_rank + (self.q_rank or hidden) * heads * self.head_dim
-        if not self.kv_rank:
-            return query + hidden * -(-self.kv_heads // tp) * (self.head_dim + self.value_dim) + output
-        expand = self.kv_rank * heads * (self.head_dim - self.rope_dim + self.value_dim)
-        indexer = self.q_rank * self.index_heads * self.index_dim + hidden * (self.index_dim + self.index_heads)
-        return query + hidden * (self.kv_rank + self.rope_dim) + expand + indexer + output
+    @property
+    def projection_parameters(self) -> int:
+        """Of one MoE layer, down to the experts' input and back."""
+        return 2 * self.hidden_size * self.expert_input * (self.expert_input != self.hidden_size)
 
     @property
     def parameters(self) -> int:
@@ -96,186 +67,61 @@ class ModelShape:
     @property
     def active_parameters(self) -> int:
         hidden = self.hidden_size
-        moe = self.top_k * self.expert_parameters + hidden * (3 * self.shared_width + self.experts)
-        dense = 3 * hidden * self.dense_width
+        moe = self.top_k * self.expert_parameters + hidden * self.experts + self.projection_parameters
+        widths = self.moe_layers * self.shared_width + self.dense_layers * self.dense_width
         embeddings = hidden * self.vocab_size * (1 if self.tied_embeddings else 2)
-        mlps = self.moe_layers * moe + (self.layers - self.moe_layers) * dense
-        return self.layers * self.attention_parameters() + mlps + embeddings
+        mixers = sum(count * mixer.parameters() for mixer, count in self.kinds.items())
+        return mixers + self.moe_layers * moe + self.matrices * hidden * widths + embeddings
 
 
-def read_model(source: str | Path) -> ModelShape:
-    """Read the shape from a `config.json`, a folder that holds one, or a Hugging Face hub id."""
-    config = _Config(_read_json(_locate(str(source))), str(source))
-    layers = config.number("num_hidden_layers")
-    if layers > _MOST_LAYERS:
-        raise FormatError(f"{source}: num_hidden_layers is {layers}; at most {_MOST_LAYERS} are supported.")
-    experts = config.number("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
-    top_k = config.number("num_experts_per_tok", "experts_per_token", "moe_k")
-    # Only these keep their experts' width under the name that the others use for dense layers.
-    plain = config.architecture.startswith(("gpt_oss", "granitemoe", "minimax_m2", "mixtral", "olmoe", "phimoe"))
-    width = config.number("intermediate_size" if plain else "moe_intermediate_size")
-    groups = config.number("n_group", default=1, least=0) or 1
-    moe_layer_ids = _moe_layer_ids(config, layers)
-    if top_k > experts or experts % groups or not moe_layer_ids:
-        raise FormatError(
-            f"{source}: {experts} experts in {groups} groups with top-{top_k} in {len(moe_layer_ids)} MoE layers is "
-            "not a possible model. It needs an MoE layer, top-k at most the experts, and groups that divide them."
-        )
-    shared = width * config.count("n_shared_experts", "moe_num_shared_experts")
-    dtype_bits = 32 if (config.values.get("dtype") or config.values.get("torch_dtype")) == "float32" else 16
+def read_model(source: str | Path, guess: bool = False) -> ModelShape:
+    """From a `config.json`, a folder that holds one, or a hub id. With `guess`, any MoE config gives a rough shape."""
+    return model_of(ModelConfig.read(source), guess)
+
+
+def model_of(config: ModelConfig, guess: bool = False) -> ModelShape:
+    if guess:
+        try:
+            return model_of(config)
+        except FormatError:
+            return _guess(config)
+    if config.architecture not in FAMILIES:
+        kind = config.architecture[:80]
+        problem = f"unknown architecture {kind!r}" if kind else "the config lacks the key model_type"
+        raise FormatError(f"{config.source}: {problem}. The MoE model types supported are {', '.join(ARCHITECTURES)}.")
+    experts = experts_of(config)
+    config.number("hidden_size")
+    width = experts.expert_width or config.number("moe_intermediate_size")
+    mixers = tuple(FAMILIES[config.architecture](config, experts.layers))
+    if not any(mixers):
+        raise FormatError(f"{config.source}: no layer has attention. Use the config.json that came with the model.")
+    # Nemotron's layers are each a mixer or an MLP. All others have both.
+    dense_layers = max((mixers.count(None) or experts.layers) - experts.moe_layers, 0)
+    shared = config.count(*_SHARED_WIDTH)
+    if not shared:
+        shared = width * config.count("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")
+    if config.architecture in ("gemma4", "llama4"):  # an MLP runs beside the experts, and no key says so
+        shared = config.number("intermediate_size")
     return ModelShape(
-        name=str(source),
-        architecture=config.architecture,
-        layers=layers,
-        moe_layer_ids=moe_layer_ids,
-        hidden_size=config.number("hidden_size"),
+        **vars(experts),
         vocab_size=config.number("vocab_size"),
-        experts=experts,
-        top_k=top_k,
-        expert_width=width,
-        groups=groups,
-        top_groups=min(config.count("topk_group") or groups, groups),
-        shared_width=shared or config.count("shared_expert_intermediate_size", "shared_intermediate_size"),
-        dense_width=config.number("intermediate_size") if len(moe_layer_ids) < layers else 0,
-        tied_embeddings=config.values.get("tie_word_embeddings") is True,
-        dtype_bits=dtype_bits,
-        weight_bits=_quantised_bits(config) or dtype_bits,
-        **_attention(config, layers),
+        mixers=mixers,
+        dense_layers=dense_layers,
+        dense_width=dense_layers
+        and config.number("dense_intermediate_size", "intermediate_size_mlp", "intermediate_size"),
+        shared_width=shared,
+        streams=config.number("hc_mult", default=1),
+        tied_embeddings=config.flag("tie_word_embeddings"),
     )
 
 
-class _Config:
-    """The keys of a config, with errors that name the one at fault."""
-
-    def __init__(self, values: dict[str, Any], source: str) -> None:
-        text = values.get("text_config")
-        self.values = {**values, **text} if isinstance(text, dict) else values
-        self.source = source
-        self.architecture = str(self.values.get("model_type")).removesuffix("_text").replace("_vl_", "_")
-        if self.architecture not in ARCHITECTURES:
-            kind = self.values.get("model_type")
-            problem = f"unknown architecture {kind!r}" if kind else "the config lacks the key model_type"
-            raise FormatError(f"{source}: {problem}. The MoE model types supported are {', '.join(ARCHITECTURES)}.")
-
-    def number(self, *keys: str, default: int | None = None, least: int = 1) -> int:
-        for key in keys:
-            if (value := self.values.get(key)) is None:
-                continue
-            if type(value) not in (int, float) or not least <= value <= _LARGEST_NUMBER or value % 1:
-                raise FormatError(
-                    f"{self.source}: {key} is {value!r}; expected a whole number from {least} to {_LARGEST_NUMBER}."
-                )
-            return int(value)
-        if default is None:
-            raise FormatError(
-                f"{self.source}: the config lacks the key {' or '.join(keys)}, which {self.architecture} needs. "
-                "Add it, or use the config.json that came with the model."
-            )
-        return default
-
-    def count(self, *keys: str) -> int:
-        return self.number(*keys, default=0, least=0)
-
-    def sequence(self, key: str) -> list[Any]:
-        value = self.values.get(key) or []
-        if not isinstance(value, list):
-            raise FormatError(f"{self.source}: {key} is {value!r}; expected a list.")
-        return value
-
-
-def _moe_layer_ids(config: _Config, layers: int) -> tuple[int, ...]:
-    if kinds := config.sequence("mlp_layer_types"):
-        return tuple(layer for layer, kind in enumerate(kinds[:layers]) if kind != "dense")
-    first = config.count("first_k_dense_replace", "moe_layer_start_index")
-    every = config.number("moe_layer_freq", default=1)
-    last_of = config.number("decoder_sparse_step", "moe_layer_interval", default=1)
-    dense = config.sequence("mlp_only_layers")
-    return tuple(i for i in range(first, layers) if i % every == 0 and (i + 1) % last_of == 0 and i not in dense)
-
-
-def _attention(config: _Config, layers: int) -> dict[str, int]:
-    heads = config.number("num_attention_heads")
-    if config.architecture.startswith(("deepseek", "kimi", "glm4_moe_lite", "glm_moe_dsa")):
-        rope_dim = config.number("qk_rope_head_dim")
-        return {
-            "heads": heads,
-            "kv_heads": 1,
-            "head_dim": config.number("qk_nope_head_dim") + rope_dim,
-            "value_dim": config.number("v_head_dim"),
-            "kv_rank": config.number("kv_lora_rank"),
-            "q_rank": config.count("q_lora_rank"),
-            "rope_dim": rope_dim,
-            "index_heads": config.count("index_n_heads"),
-            "index_dim": config.count("index_head_dim"),
-            "index_top_k": config.count("index_topk"),
-        }
-    head_dim = config.number("head_dim", default=max(config.number("hidden_size") // heads, 1))
-    window = 0 if config.values.get("use_sliding_window") is False else config.count("sliding_window")
-    kinds = config.sequence("layer_types")[:layers]
-    return {
-        "heads": heads,
-        "kv_heads": config.number("num_key_value_heads"),
-        "head_dim": head_dim,
-        "value_dim": head_dim,
-        "window": window,
-        "window_layers": (kinds.count("sliding_attention") if kinds else layers) if window else 0,
-    }
-
-
-def _quantised_bits(config: _Config) -> int | None:
-    scheme = config.values.get("quantization_config")
-    if not scheme:
-        return None
+def _guess(config: ModelConfig) -> ModelShape:
+    experts = experts_of(config)
+    hidden = experts.hidden_size or config.number("hidden_size")
+    if not experts.expert_width:
+        config.number("moe_intermediate_size")
     try:
-        if groups := scheme.get("config_groups"):
-            bits = min(group["weights"]["num_bits"] for group in groups.values())
-        elif not (bits := scheme.get("bits")):
-            method = str(scheme.get("quant_algo") or scheme["quant_method"]).lower()
-            bits = 4 if re.search("fp4|int4|w4", method) else 8 if re.search("fp8|int8|w8", method) else None
-    except (AttributeError, KeyError, TypeError):
-        bits = None
-    if bits not in range(1, 17):
-        raise FormatError(
-            f"{config.source}: quantization_config does not say how many bits a weight takes. "
-            'Add "bits" to it in a copy of the config, such as "bits": 4.'
-        )
-    return int(bits)
-
-
-def _locate(source: str) -> Path:
-    path = Path(source)
-    try:
-        if path.is_dir():
-            return path / "config.json"
-        if path.exists() or path.suffix == ".json" or not _HUB_ID.fullmatch(source):
-            return path
-    except OSError:
-        return path
-    try:
-        from huggingface_hub import hf_hub_download
-
-        return Path(hf_hub_download(source, "config.json"))
-    except ImportError as error:
-        raise FormatError(
-            f"{source} is no file or folder, and a hub id needs huggingface_hub: pip install 'eplb[hf]'."
-        ) from error
-    except Exception as error:  # the hub's client raises many kinds, some from its HTTP library
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise FormatError(
-            f"{source} is no file or folder, and the hub gave no config.json for it ({cause}). "
-            "Check the id and your access, or give the path of the config.json."
-        ) from error
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    advice = "Give a model's config.json, its folder, or a hub id such as Qwen/Qwen3-30B-A3B."
-    try:
-        with open(path, "rb") as file:
-            values = json.loads(file.read(_LARGEST_CONFIG))
-    except OSError as error:
-        raise FormatError(f"cannot read {path}: {error.strerror or error}. {advice}") from error
-    except (ValueError, RecursionError) as error:
-        raise FormatError(f"{path} is not JSON ({error}). {advice}") from error
-    if not isinstance(values, dict):
-        raise FormatError(f"{path} holds no JSON object. {advice}")
-    return values
+        mixer = latent(config) if config.has("kv_lora_rank") else grouped(config)
+    except FormatError:
+        mixer = Mixer(1, hidden, hidden, 4 * hidden * hidden, kv_head_width=2 * hidden)
+    return ModelShape(**vars(experts), vocab_size=0, mixers=(mixer,) * experts.layers, guessed=True)

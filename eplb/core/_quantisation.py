@@ -43,7 +43,8 @@ class Quantisation:
 def read_quantisation(config: ModelConfig, dtype_bits: int) -> Quantisation:
     where, scheme = "quantization_config", config.values.get("quantization_config")
     # NVIDIA's Model Optimizer and Huawei's ModelSlim each write a file of their own.
-    if not scheme or (isinstance(scheme, dict) and scheme.keys() <= {"quant_method", "producer"}):
+    keys = scheme if isinstance(scheme, dict) else {}
+    if not scheme or (keys.get("quant_method") == "modelopt" and not keys.keys() & {"quant_algo", "config_groups"}):
         if found := config.beside("hf_quant_config.json"):
             where, scheme = "hf_quant_config.json", found
         elif not scheme and (found := config.beside("quant_model_description.json")):

@@ -114,11 +114,15 @@ def _coarse(least: int, most: int) -> np.ndarray:
 
 
 def _stack(choices: Sequence[Choice]) -> ExpertWork:
-    """Three lines for each choice: balanced, unbalanced and perfect."""
+    """Three lines for each choice: balanced, unbalanced and perfect. Without balancing, no slot is spare."""
     lines = [
-        (choice.spare_slots, prefill.excess, decode.excess)
+        (spare, prefill.excess, decode.excess)
         for choice in choices
-        for prefill, decode in (choice.balanced, choice.unbalanced or choice.balanced, (Skew(), Skew()))
+        for spare, (prefill, decode) in (
+            (choice.spare_slots, choice.balanced),
+            (0, choice.unbalanced) if choice.unbalanced else (choice.spare_slots, choice.balanced),
+            (0, (Skew(), Skew())),
+        )
     ]
     return ExpertWork(*np.array(lines, dtype=float).T[..., None])
 

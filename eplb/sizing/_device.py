@@ -3,18 +3,23 @@
 import math
 import os
 import reprlib
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from eplb.core import FormatError, InvalidArgumentError
+from eplb.core import Bits, FormatError, InvalidArgumentError
 from eplb.formats import check_version, parse_yaml, read_content, reading
 
 PROFILE_VERSION = 1
 
 _DATA = Path(__file__).parent / "data"
 _SHARES = ("matrix", "vector", "attention", "memory", "link", "overlap")
-_MAY_BE_ZERO = ("node_latency_us", "network_latency_us", "kernel_us", "overlap", "tflops_4bit")
+_OPTIONAL_SHARES = ("cache", "expert_matrix", "expert_memory", "unpacking")
+_MAY_BE_ZERO = (
+    "node_latency_us", "network_latency_us", "kernel_us", "overlap", "tflops_4bit", "tops_int8", "product_us",
+    "attention_us", "expert_us",
+)  # fmt: skip
+_FP8_AS = ("fp8", "int8", "16bit")
 
 
 @dataclass(frozen=True)
@@ -40,15 +45,41 @@ class DeviceProfile:
     overlap: float  # the share of the shorter of compute and communication that two micro-batches hide
     kernel_us: float
     tile_rows: int
+    # Finer constants, where kernels were measured. At 0, `matrix`, `memory` and `kernel_us` stand in.
+    cache: float = 0.0  # of memory bandwidth, in attention
+    expert_matrix: float = 0.0
+    expert_memory: float = 0.0
+    product_us: float = 0.0
+    attention_us: float = 0.0
+    expert_us: float = 0.0
+    unpacking: float = 1.0  # the speed that is left to experts whose weights must be widened first
     tflops_4bit: float = 0.0
+    tops_int8: float = 0.0  # where it differs from `tflops_8bit`
+    fp8_as: str = "fp8"  # without FP8 units, what runs instead
+    vendor: str = ""
     full_mesh: bool = False  # a link to each peer in the node, so that a small group uses only some of them
     one_fabric: bool = False  # the same ports carry the traffic inside and between nodes
     max_devices: int = 1 << 20
     sources: tuple[str, ...] = ()
 
-    def flops(self, bits: int) -> float:
-        """The peak for operands of `bits`; without 4-bit units, they are widened to 8."""
-        return 1e12 * {4: self.tflops_4bit or self.tflops_8bit, 8: self.tflops_8bit}.get(bits, self.tflops_16bit)
+    def operands(self, bits: Bits) -> Bits:
+        """What the device multiplies: floating-point formats that it has no units for are widened to 16 bits."""
+        if bits.integer or bits.activations == 16:
+            return bits
+        if bits.weights == 4 and not self.tflops_4bit:
+            return replace(bits, activations=16)
+        if self.fp8_as == "fp8":
+            return bits
+        return replace(bits, integer=True) if self.fp8_as == "int8" else replace(bits, activations=16)
+
+    def flops(self, bits: Bits) -> float:
+        bits = self.operands(bits)
+        width = max(bits.weights, bits.activations)
+        if width > 8:
+            return 1e12 * self.tflops_16bit
+        if bits.integer:
+            return 1e12 * (self.tops_int8 or self.tflops_8bit)
+        return 1e12 * (self.tflops_4bit if width == 4 else self.tflops_8bit)
 
 
 def device_names() -> list[str]:
@@ -91,6 +122,8 @@ def _profile(path: Path) -> dict[str, Any]:
     base = _profile(_built_in("devices", "base", own.pop("base"))) if "base" in own else {}
     family = _mapping(_built_in("families", "family", own.pop("family"))) if "family" in own else {}
     sources = own.get("sources") or []
+    if isinstance(sources, list) and len(sources) > 100:
+        raise FormatError(f"it lists {len(sources):,} sources; at most 100 are allowed.")
     listed = [_text("sources", source) for source in (sources if isinstance(sources, list) else [sources])]
     own["sources"] = (*listed, *base.get("sources", ()))
     return base | family | own
@@ -117,9 +150,11 @@ def _check(values: dict[str, Any]) -> DeviceProfile:
 def _parse(key: str, value: Any, kind: Any) -> Any:
     if kind is bool and not isinstance(value, bool):
         raise FormatError(f"{key} is {reprlib.repr(value)}; expected true or false.")
+    if key == "fp8_as" and value not in _FP8_AS:
+        raise FormatError(f"fp8_as is {reprlib.repr(value)}; expected one of {', '.join(_FP8_AS)}.")
     if kind not in (int, float):
         return _text(key, value) if kind is str else value
-    least, most = 0 if key in _MAY_BE_ZERO else 1e-3, 1 if key in _SHARES else 1e7
+    least, most = 0 if key in _MAY_BE_ZERO else 1e-3, 1 if key in _SHARES + _OPTIONAL_SHARES else 1e7
     try:
         number = math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
@@ -133,4 +168,6 @@ def _parse(key: str, value: Any, kind: Any) -> Any:
 def _text(key: str, value: Any) -> str:
     if value is None or isinstance(value, list | dict):
         raise FormatError(f"{key} is {reprlib.repr(value)}; expected text. Put it in quotes, or drop the key.")
-    return str(value).strip()
+    if len(text := str(value).strip()) > 1000:
+        raise FormatError(f"{key} has {len(text):,} characters; at most 1,000 are allowed. Shorten it.")
+    return text

@@ -5,11 +5,14 @@ from functools import reduce
 
 import numpy as np
 
+from eplb.sizing._imbalance import largest_of
 from eplb.sizing._memory import memory_gib
 from eplb.sizing._network import Amount
 from eplb.sizing._parallel import Deployment
-from eplb.sizing._settings import Phase
+from eplb.sizing._settings import Phase, Settings
 from eplb.sizing._step import Seconds, Step, step_seconds
+
+GATHERED = 1.0
 
 
 @dataclass(frozen=True)
@@ -37,37 +40,26 @@ class Estimate:
 
 
 def estimate(deployment: Deployment, phase: Phase, batch: np.ndarray, experts: ExpertWork) -> Estimate:
-    """`batch` is the requests that one DP replica holds at a time, in a closed loop: each that ends is replaced."""
+    """`batch` is the requests that one DP replica holds on average. A cycle is the time in which all are replaced."""
     settings = deployment.settings
-    slots, serving = deployment.least_slots + experts.spare_slots, settings.serving_ms / 1e3
-    decode_steps = max(settings.output_length - 1, 1) / settings.tokens_per_step  # prefill yields the first token
+    slots = deployment.least_slots + experts.spare_slots
     steps: dict[str, Seconds] = {}
     needs: dict[str, tuple[Amount, float]] = {}
     ttft = tpot = None
 
-    if phase != "prefill":
+    if phase == "aggregated":
+        steps, cycle, ttft, tpot = _together(deployment, batch, slots, experts)
+        needs["max_batched_tokens"] = (_riding_tokens(settings, batch) + 1, settings.max_batched_tokens)
+    elif phase == "decode":
         steps["decode"] = step_seconds(deployment, Step(0, batch, slots, experts.decode_excess))
-        tpot = (steps["decode"]["total"] + serving) / settings.tokens_per_step
-        cycle = tpot * settings.tokens_per_step * decode_steps
-    if phase != "decode":
-        # Prompts are cut freely to fill the steps, as engines do. In one instance, running requests ride along.
-        most_riders = (batch - 1) * (phase == "aggregated" and settings.output_length > 1)
-        room = settings.max_batched_tokens - most_riders * (1 + settings.drafts)
-        needs["max_batched_tokens"] = (settings.max_batched_tokens - room + 1, settings.max_batched_tokens)
-        count = -(-batch * settings.new_tokens // np.maximum(room, 1))
-        riders = np.minimum(np.minimum(most_riders, batch - batch / count), batch * decode_steps / count)
-        tokens = batch * settings.new_tokens / count
-        share = tokens / (tokens + riders * (1 + settings.drafts))
-        excess = share * experts.prefill_excess + (1 - share) * experts.decode_excess
-        steps["prefill"] = step_seconds(deployment, Step(tokens, riders, slots, excess))
-        seconds = steps["prefill"]["total"] + serving
-        if tpot is None:
-            ttft = cycle = count * seconds
-        else:
-            ridden = count * riders / (batch * decode_steps)
-            ttft = seconds * _mean_first_step(batch, count)
-            cycle = count * seconds + (1 - ridden) * cycle * (settings.output_length > 1)
-            tpot = ridden * seconds / settings.tokens_per_step + (1 - ridden) * tpot
+        tpot = steps["decode"]["total"] / settings.tokens_per_step
+        cycle = steps["decode"]["total"] * settings.decode_steps
+    else:
+        # Prompts are cut freely to fill the steps, as engines do.
+        count = -(-batch * settings.new_tokens // settings.max_batched_tokens)
+        work = Step(batch * settings.new_tokens / count, 0, slots, experts.prefill_excess)
+        steps["prefill"] = step_seconds(deployment, work)
+        ttft = cycle = count * steps["prefill"]["total"]
 
     memory = memory_of(deployment, phase, batch, experts.spare_slots)
     needs["memory"] = (sum(memory.values()), deployment.device.memory_gib)
@@ -87,6 +79,64 @@ def estimate(deployment: Deployment, phase: Phase, batch: np.ndarray, experts: E
     )
 
 
+def _together(
+    deployment: Deployment, batch: np.ndarray, slots: Amount, experts: ExpertWork
+) -> tuple[dict[str, Seconds], Amount, Amount, Amount]:
+    """Prefill and decode in one instance: the two kinds of step, the cycle, TTFT and TPOT."""
+    settings, parallel = deployment.settings, deployment.parallel
+    prompt, decodes = settings.new_tokens, settings.decode_steps
+    # 1. The steps of a cycle that have prompt tokens on any replica. Replicas that share experts step together.
+    replicas = max(parallel.dp // parallel.moe_dp, 1)
+    room = np.maximum(settings.max_batched_tokens - _riding_tokens(settings, batch), 1)
+    chunks = np.ceil(prompt / room)
+    count = fewest = np.ceil(batch * prompt / room)
+    if settings.arrivals == "steady" and settings.output_length > 1:
+        # Each arrival falls into some step. Engines hold prompts back so that a few start together.
+        starts = batch * replicas / np.minimum(GATHERED ** np.log2(2 * replicas), batch * replicas)
+        count = np.maximum(-(decodes + chunks) * np.expm1(-starts * chunks / (decodes + chunks)), fewest)
+
+    # 2. The prompt tokens of the mean replica in such a step, and of the busiest, for which all wait.
+    mean, piece = batch * prompt / count, prompt / chunks
+    busiest = np.clip(
+        mean + largest_of(replicas) * np.sqrt(mean * piece), np.maximum(mean, piece), np.maximum(room, mean)
+    )
+    if settings.arrivals == "burst":
+        busiest = mean
+    waiting = np.maximum(mean / piece, 1 / replicas)
+    riders = np.clip(batch - waiting, 0, batch * decodes / count) * (_riding_tokens(settings, batch) > 0)
+    share = mean / (mean + riders * (1 + settings.drafts))
+    excess = share * experts.prefill_excess + (1 - share) * experts.decode_excess
+    # Engines overlap micro-batches to hide a network, and by default not inside one node.
+    overlap = parallel.devices > deployment.device.devices_per_node
+    steps = {
+        "decode": step_seconds(deployment, Step(0, batch, slots, experts.decode_excess), overlap),
+        "prefill": step_seconds(deployment, Step(busiest, riders, slots, excess, mean / busiest), overlap),
+    }
+
+    # 3. A running request either rides in the steps with prompts, or stalls for them.
+    long, short = steps["prefill"]["total"], steps["decode"]["total"]
+    plain = (decodes - count * riders / batch) * (settings.output_length > 1)
+    cycle = count * long + plain * short
+
+    # 4. A new request waits for the step in progress, then for the prompts ahead of it (an M/D/1 queue).
+    at_once = long * _mean_first_step(batch, count)
+    others = 1 - 1 / (batch * replicas)
+    in_progress = others * (count * long**2 + plain * short**2) / (2 * cycle)
+    use = np.minimum(others * np.minimum(count, batch * chunks) * long / cycle * np.minimum(prompt / room, 1), 0.999)
+    queue = np.minimum(chunks * long * use / (2 * (1 - use)), (batch - 1) / 2 * chunks * long)
+    own = chunks * long
+    steady = np.minimum(own + in_progress + queue, np.maximum(cycle - decodes * short, own))
+    if settings.output_length == 1:
+        return steps, cycle, at_once if settings.arrivals == "burst" else cycle, short / settings.tokens_per_step
+    tpot = np.maximum(cycle - steady, decodes * short) / (decodes * settings.tokens_per_step)
+    return steps, cycle, at_once if settings.arrivals == "burst" else steady, tpot
+
+
+def _riding_tokens(settings: Settings, batch: np.ndarray) -> np.ndarray:
+    """The most of a step's tokens that running requests take from the prompts."""
+    return (batch - 1) * (1 + settings.drafts) * (settings.engine.mixes and settings.output_length > 1)
+
+
 def tokens_per_request(phase: Phase, input_length: int, output_length: int) -> int:
     return {"prefill": input_length, "decode": max(output_length - 1, 1), "aggregated": output_length}[phase]
 
@@ -94,6 +144,8 @@ def tokens_per_request(phase: Phase, input_length: int, output_length: int) -> i
 def memory_of(deployment: Deployment, phase: Phase, batch: Amount, spare_slots: Amount) -> dict[str, Amount]:
     settings = deployment.settings
     context = settings.input_length if phase == "prefill" else settings.decode_context
+    if phase != "prefill" and settings.engine.reserves:
+        context = settings.input_length + settings.output_length
     if phase == "decode":
         tokens = batch * (1 + settings.drafts)
     else:
@@ -103,4 +155,4 @@ def memory_of(deployment: Deployment, phase: Phase, batch: Amount, spare_slots: 
 
 def _mean_first_step(batch: np.ndarray, count: np.ndarray) -> np.ndarray:
     """When a whole batch arrives at once, request j ends its prefill in step ceil(j * count / batch)."""
-    return (count + 1 + (count - np.gcd(count, batch)) / batch) / 2
+    return (count + 1 + (count - np.gcd(np.ceil(count).astype(np.int64), batch)) / batch) / 2

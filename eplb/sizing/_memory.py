@@ -1,18 +1,9 @@
 """What one device must hold."""
 
-import math
-
 from eplb.sizing._network import Amount
 from eplb.sizing._parallel import Deployment
 
 GIB = 1 << 30
-
-
-def kv_bytes_per_layer(deployment: Deployment) -> float:
-    """For one token on one device. TP splits KV heads, but every rank keeps the whole latent."""
-    model = deployment.model
-    share = math.ceil(model.kv_heads / deployment.parallel.tp) / model.kv_heads
-    return model.kv_width * share * deployment.settings.precision.kv / 8
 
 
 def memory_gib(
@@ -20,24 +11,29 @@ def memory_gib(
 ) -> dict[str, Amount]:
     """By use, for a DP replica that holds `requests` of `context` tokens and runs steps of `step_tokens`."""
     model, settings, parallel = deployment.model, deployment.settings, deployment.parallel
-    hidden, draft_layers = model.hidden_size, min(settings.drafts, 1)
-    layers, moe_layers = model.layers + draft_layers, model.moe_layers + draft_layers
+    hidden, draft_layers, precision = model.hidden_size, min(settings.drafts, 1), settings.precision
+    mixers, moe_layers = deployment.mixers(draft_layers), model.moe_layers + draft_layers
 
-    widths = (layers - moe_layers) * model.dense_width + moe_layers * model.shared_width
-    dense = layers * model.attention_parameters(parallel.tp) + 3 * hidden * widths / parallel.tp
+    widths = model.dense_layers * model.dense_width + moe_layers * model.shared_width
+    dense = sum(count * mixer.parameters(parallel.tp) for mixer, count in mixers.items())
+    dense += model.matrices * hidden * widths // parallel.tp + moe_layers * model.projection_parameters
     embeddings = hidden * model.vocab_size * (1 if model.tied_embeddings else 2) / parallel.tp
-    shared = dense * settings.precision.dense.weights / 8 + 2 * (embeddings + moe_layers * hidden * model.experts)
-    slot = moe_layers * model.expert_parameters * settings.precision.experts.weights / 8 / parallel.moe_tp
+    shared = dense * precision.dense.weight_bytes + 2 * (embeddings + moe_layers * hidden * model.experts)
+    slot = moe_layers * model.expert_parameters * precision.experts.weight_bytes / parallel.moe_tp
 
-    cached = (layers - model.window_layers) * context + model.window_layers * min(context, model.window)
+    cached = sum(
+        count * mixer.request_bytes(context, precision.kv, parallel.tp, deployment.scaled_cache)
+        for mixer, count in mixers.items()
+    )
     pairs = step_tokens * parallel.dp / parallel.moe_dp * model.top_k / parallel.ep
     # The residual and its copies, and each routed token before, inside and after its expert.
-    activations = 8 * hidden * step_tokens + pairs * (4 * hidden + 4 * model.expert_width / parallel.moe_tp)
+    residual = (4 + 4 * model.streams) * hidden * step_tokens
+    activations = residual + pairs * (4 * model.expert_input + 4 * model.expert_width / parallel.moe_tp)
     return {
         "weights": (shared + deployment.least_slots * slot) / GIB,
         "spare_slots": spare_slots * slot / GIB,
         "staging": settings.staging_gib if parallel.ep > 1 else 0.0,
-        "kv_cache": requests * cached * kv_bytes_per_layer(deployment) / GIB,
+        "kv_cache": requests * cached / GIB,
         "activations": activations / GIB,
         "reserved": settings.reserved_gib,
     }

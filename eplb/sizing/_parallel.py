@@ -1,11 +1,13 @@
 """The ways to spread a model over the devices of one instance."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from eplb.core import InvalidArgumentError, ModelShape, slots_per_rank
+from eplb.core import InvalidArgumentError, Mixer, ModelShape, slots_per_rank
 from eplb.sizing._device import DeviceProfile
+from eplb.sizing._kernels import expert_seconds
 from eplb.sizing._settings import Settings
 
 
@@ -36,10 +38,11 @@ class Parallel:
         """Why the model cannot be cut this way."""
         if self.devices % self.tp:
             return f"TP {self.tp} does not divide the {self.devices} devices"
-        if model.heads % self.tp:
-            return f"TP {self.tp} does not divide the {model.heads} attention heads"
-        if model.kv_heads % self.tp and self.tp % model.kv_heads:
-            return f"TP {self.tp} can neither split nor repeat the {model.kv_heads} KV heads evenly"
+        for mixer in model.kinds:
+            if mixer.heads % self.tp:
+                return f"TP {self.tp} does not divide the {mixer.heads} attention heads"
+            if mixer.kv_heads % self.tp and self.tp % mixer.kv_heads:
+                return f"TP {self.tp} can neither split nor repeat the {mixer.kv_heads} KV heads evenly"
         if self.devices % (self.ep * self.moe_dp):
             return f"EP {self.ep} x MoE-DP {self.moe_dp} does not divide the {self.devices} devices"
         if model.expert_width % self.moe_tp:
@@ -59,6 +62,28 @@ class Deployment:
     @property
     def least_slots(self) -> int:
         return slots_per_rank(self.model.experts, self.parallel.ep, 0)
+
+    @property
+    def expert_nodes(self) -> int:
+        """The nodes that the planner is told of."""
+        nodes, rest = divmod(self.parallel.ep, self.device.devices_per_node)
+        return 1 if rest else nodes
+
+    @property
+    def wake_cost(self) -> float:
+        """The time to read one expert's weights, in tokens."""
+        arithmetic, shuffle, wake = expert_seconds(self.device, self.model, self.settings.precision.experts)
+        return wake / (arithmetic + shuffle)
+
+    @property
+    def scaled_cache(self) -> bool:
+        """Whether sparse attention runs on FlashMLA, whose 8-bit cache is larger."""
+        if self.settings.engine.name is None:
+            return self.model.architecture == "deepseek_v32"
+        return self.settings.engine.name in ("vllm", "sglang") and not self.device.tflops_4bit
+
+    def mixers(self, draft_layers: int) -> dict[Mixer, int]:
+        return Counter(self.model.kinds) + Counter({self.model.draft_mixer: draft_layers})
 
 
 @dataclass(frozen=True)
@@ -101,7 +126,7 @@ class Sizes:
     def layouts(self, model: ModelShape, devices: int) -> list[Parallel]:
         """Every size that was given appears, even a faulty one, so that it gets its reason."""
         divisors = [size for size in range(1, devices + 1) if devices % size == 0]
-        tps = self.tp or [size for size in divisors if model.heads % size == 0]
+        tps = self.tp or [size for size in divisors if all(mixer.heads % size == 0 for mixer in model.kinds)]
         return [
             Parallel(devices, tp, ep, moe_dp)
             for tp, ep, moe_dp in product(*(sorted(set(sizes or divisors)) for sizes in (tps, self.ep, self.moe_dp)))

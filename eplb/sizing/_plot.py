@@ -4,6 +4,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from eplb.core import InvalidArgumentError, atomic_write, check_writable
+from eplb.formats import plot_text
 from eplb.sizing._batch import Row
 from eplb.sizing._settings import Settings
 
@@ -36,7 +37,8 @@ def write_plot(path: Path, rows: list[Row], settings: Settings) -> None:
         for device in devices:
             own = [row for row in rows if (row["phase"], row["device"]) == (phase, device)]
             for place, row in enumerate(own[: max(_LAYOUTS // len(devices), 1)]):
-                (line,) = axes.plot(*_points(row["curve"], latency), marker=".", label=f"{device} {row['parallel']}")
+                label = plot_text(f"{device} {row['parallel']}")
+                (line,) = axes.plot(*_points(row["curve"], latency), marker=".", label=label)
                 if place == 0 and (slow := row.get("unbalanced_curve")):
                     axes.plot(*_points(slow, latency), "--", color=line.get_color(), label="the same, no balancing")
         if limit <= 1.5 * axes.get_xlim()[1]:

@@ -1,7 +1,5 @@
 """The result of a search, as one JSON object, as tables and as CSV."""
 
-import csv
-import io
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -12,8 +10,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from eplb.core import atomic_write
+from eplb.formats import write_table
 from eplb.sizing._batch import Row
+from eplb.sizing._parallel import Deployment, Parallel
 from eplb.sizing._search import Answer, Question, why_nothing_fits
 from eplb.sizing._step import PARTS
 
@@ -32,6 +31,7 @@ _TITLES = {
 def result_of(question: Question, answer: Answer, pairs: list[Row]) -> dict[str, Any]:
     model, settings = question.model, question.settings
     precision = settings.precision
+    scaled = Deployment(model, question.devices[0], settings, Parallel(1, 1, 1)).scaled_cache
     return {
         "version": RESULT_VERSION,
         "model": {
@@ -40,7 +40,7 @@ def result_of(question: Question, answer: Answer, pairs: list[Row]) -> dict[str,
             "parameters": model.parameters,
             "active_parameters": model.active_parameters,
             "expert_parameters": model.expert_parameters,
-            "kv_bytes_per_token": model.kv_bytes_per_token * precision.kv // 16,
+            "kv_bytes_per_token": model.kv_bytes(precision.kv, scaled),
         },
         "settings": {
             "input_length": settings.input_length,
@@ -70,7 +70,7 @@ def _balance_used(question: Question) -> str:
         if question.balance is not None:
             assumed = "perfect balance" if question.balance == 1 else f"a balance of {question.balance:g}"
         return f"No load given: this assumes {assumed}. Give --load FILE to price your own traffic."
-    if min(load.steps for load in question.loads) > 1:
+    if min(len(load.counts) for load in question.loads) > 1:
         return "Balance is from the load: eplb planned on its earlier steps and was judged on the later ones."
     return (
         "Balance is from the load. It holds only totals, so eplb was judged on the counts that it planned for: "
@@ -100,7 +100,7 @@ def print_result(console: Console, result: dict[str, Any], top: int, rejected: b
         say(f"\n{_TITLES[phase]} (the best {len(shown)} of {len(rows)}):")
         _print_table(console, shown, [("Device", lambda row: row["device"])] * several + _columns(rows[0]))
     if result["rows"]:
-        say("\nTime %: attention / dense layers / experts / communication that is not hidden; * two-batch overlap.")
+        say("\nTime %: attention / dense layers / experts / exposed communication / engine; * two-batch overlap.")
     for row in result["nothing_fits"]:
         say(
             f"\nNothing fits ({row['phase']}) on {row['num_devices']} {row['device']}. "
@@ -183,13 +183,7 @@ def write_csv(path: Path, result: dict[str, Any]) -> None:
     """A line for each row, with the model and the settings; nested keys are joined by dots."""
     shared = {"model": result["model"]["name"], **result["settings"]}
     lines = [dict(_flatten(row)) | shared for row in result["rows"]]
-    names = dict.fromkeys(["phase", "tokens_per_s_per_device", *(name for line in lines for name in line)])
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(names))
-    writer.writeheader()
-    writer.writerows(lines)
-    with atomic_write(path) as file:
-        file.write(text.getvalue().encode(errors="replace"))
+    write_table(path, lines, first=("phase", "tokens_per_s_per_device"))
 
 
 def _flatten(row: Row, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -16,7 +16,7 @@ from eplb.sizing._parallel import Deployment, Sizes
 from eplb.sizing._settings import Phase, Settings, require
 
 Task = tuple[Deployment, Phase]
-Plans = dict[tuple[RecordedLoad, int], tuple[Skew, Skew]]  # of one EP size, by load and slots
+Plans = dict[tuple[RecordedLoad, str, int], tuple[Skew, Skew]]  # of one EP size, by load, device and spare slots
 
 _MOST_DEVICES = 1 << 14
 # More spare slots cannot win back more than this, so they are not planned.
@@ -141,14 +141,14 @@ def _price_one(question: Question, deployment: Deployment, phase: Phase, plans: 
 
 
 def _choice(question: Question, deployment: Deployment, phase: Phase, spare: int, plans: Plans) -> Choice:
-    ep, slots = deployment.parallel.ep, deployment.least_slots + spare
+    ep, device = deployment.parallel.ep, deployment.device.name
     if question.loads:
         prefill, decode = question.loads
         used = {"prefill": (prefill, prefill), "decode": (decode, decode), "aggregated": (prefill, decode)}[phase]
         for load in used:
-            if (load, slots) not in plans:
-                plans[load, slots] = load.skews(ep, slots)
-        unbalanced, balanced = zip(*(plans[load, slots] for load in used), strict=True)
+            if (load, device, spare) not in plans:
+                plans[load, device, spare] = load.skews(deployment, spare)
+        unbalanced, balanced = zip(*(plans[load, device, spare] for load in used), strict=True)
         return Choice(spare, balanced, unbalanced)
     if question.balance is None:
         first, second = (drift_excess(question.model, ep, drift) for drift in (PREFILL_DRIFT, DECODE_DRIFT))

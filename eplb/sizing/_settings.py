@@ -5,27 +5,18 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from eplb.core import InvalidArgumentError, ModelShape
+from eplb.core import Bits, InvalidArgumentError, ModelShape
+from eplb.sizing._engine import ENGINES, EngineProfile
 
 Phase = Literal["aggregated", "prefill", "decode"]
 
+PHASES: tuple[Phase, ...] = ("aggregated", "prefill", "decode")
 MOST_TOKENS = 1 << 24
 _LARGEST_BATCH = 1 << 16
 _LINEAR_ACTIONS = (
     "DISABLED", "FP8", "MXFP4", "W8A8_DYNAMIC", "W8A8_STATIC", "W8A16_DYNAMIC", "W8A16_STATIC", "W4A8_DYNAMIC",
-    "W4A8_STATIC", "W4A16",
+    "W4A8_STATIC", "W4A16", "NVFP4",
 )  # fmt: skip
-
-
-@dataclass(frozen=True)
-class Bits:
-    """Of the operands of a matrix product."""
-
-    weights: int = 16
-    activations: int = 16
-
-    def __str__(self) -> str:
-        return f"W{self.weights}A{self.activations}"
 
 
 @dataclass(frozen=True)
@@ -35,15 +26,19 @@ class Precision:
     kv: int = 16
 
 
-def choose_precision(model: ModelShape, linear: str | None, non_expert: str | None, attention: str) -> Precision:
+def choose_precision(
+    model: ModelShape, linear: str | None = None, non_expert: str | None = None, attention: str | None = None
+) -> Precision:
     """From the names of msmodeling's actions; where none is given, as the checkpoint is stored."""
-    stored = min(model.weight_bits, 16)
-    experts = _bits("--quantize-linear-action", linear) if linear else Bits(stored, 8 if stored == 8 else 16)
+    stored = model.stored
+    experts = _bits("--quantize-linear-action", linear) if linear else stored.experts
+    if experts.weights > 16:  # engines load a 32-bit checkpoint in 16 bits
+        experts = Bits()
+    dense = experts if linear else stored.dense
     if non_expert:
         dense = _bits("--quantize-non-expert-linear-action", non_expert)
-    else:
-        # Checkpoints in fewer than 8 bits mostly leave all but the experts as they were.
-        dense = experts if linear or stored >= 8 else Bits()
+    if attention is None:
+        return Precision(experts, dense, stored.kv_bits)
     if attention.upper() not in ("DISABLED", "INT8", "FP8"):
         raise InvalidArgumentError(f"--quantize-attention-action is {attention!r}. Choose from DISABLED, INT8, FP8.")
     return Precision(experts, dense, 16 if attention.upper() == "DISABLED" else 8)
@@ -53,8 +48,10 @@ def _bits(option: str, action: str) -> Bits:
     name = action.upper().replace("-", "_")
     if name not in _LINEAR_ACTIONS and f"{name}_STATIC" not in _LINEAR_ACTIONS:
         raise InvalidArgumentError(f"{option} is {action!r}. Choose from {', '.join(_LINEAR_ACTIONS)}.")
-    named = {"DISABLED": Bits(), "FP8": Bits(8, 8), "MXFP4": Bits(4, 4)}
-    return named.get(name) or Bits(*map(int, re.findall(r"\d+", name)))
+    if name.startswith("W"):
+        weights, activations = map(int, re.findall(r"\d+", name))
+        return Bits(weights, activations, integer=True)
+    return {"DISABLED": Bits(), "FP8": Bits(8, 8), "MXFP4": Bits(4, 4, 0.25), "NVFP4": Bits(4, 4, 0.5)}[name]
 
 
 @dataclass(frozen=True)
@@ -72,6 +69,8 @@ class Settings:
     reserved_gib: float = 10.0
     staging_gib: float = 0.25
     overlap: str = "auto"
+    engine: EngineProfile = ENGINES[None]
+    arrivals: str = "steady"
 
     def __post_init__(self) -> None:
         for option, tokens in (
@@ -94,6 +93,7 @@ class Settings:
             require("--mtp-acceptance-rate", rate, 0 <= rate <= 1, "rates from 0 to 1")
         require("--prefix-cache-hit-rate", self.hit_rate, 0 <= self.hit_rate < 1, "a share from 0 to below 1")
         require("--two-batch-overlap", self.overlap, self.overlap in ("auto", "on", "off"), "auto, on or off")
+        require("--arrivals", self.arrivals, self.arrivals in ("steady", "burst"), "steady or burst")
 
     @property
     def cached_tokens(self) -> int:
@@ -115,6 +115,11 @@ class Settings:
     def tokens_per_step(self) -> float:
         """What one decode step yields for one request."""
         return 1 + sum(self.acceptance)
+
+    @property
+    def decode_steps(self) -> float:
+        """Of one request. Prefill yields its first token."""
+        return max(self.output_length - 1, 1) / self.tokens_per_step
 
     @property
     def decode_context(self) -> int:

@@ -7,33 +7,37 @@ from functools import reduce
 
 import numpy as np
 
+from eplb.core import Bits, Mixer
+from eplb.sizing import _kernels as kernels
 from eplb.sizing._imbalance import chance_excess
-from eplb.sizing._memory import kv_bytes_per_layer
+from eplb.sizing._kernels import KernelTime
 from eplb.sizing._network import Amount, Group, reach
 from eplb.sizing._parallel import Deployment
-from eplb.sizing._settings import Bits
 
 # Two ways to cut the same time: by the part of the model, and by what that part waits for.
-PARTS = ("attention", "dense", "experts", "communication")
-BOUNDS = ("matrix", "vector", "memory", "fixed", "communication")
+PARTS = ("attention", "dense", "experts", "communication", "engine")
+BOUNDS = ("matrix", "vector", "memory", "fixed", "communication", "engine")
 
 Seconds = dict[str, Amount]
+
+_CHUNK = 64  # tokens that a layer with a state takes at a time in prefill
 
 
 @dataclass(frozen=True)
 class Step:
-    """The work of one DP replica, and the state of the busiest expert rank."""
+    """The work of the busiest DP replica, and the state of the busiest expert rank."""
 
     prefill_tokens: Amount
     decode_requests: Amount
     slots: Amount
     excess: Amount
+    prefill_share: Amount = 1.0  # the mean replica's prompt tokens, over the busiest one's
 
 
-def step_seconds(deployment: Deployment, step: Step) -> Seconds:
+def step_seconds(deployment: Deployment, step: Step, may_overlap: bool = True) -> Seconds:
     """The fastest way to run the step: its `total`, the `PARTS`, the `BOUNDS`, and whether it is `overlapped`."""
     # The whole batch and half of it are priced in one pass, along a new first axis.
-    shape = np.broadcast(step.prefill_tokens, step.decode_requests, step.slots, step.excess).shape
+    shape = np.broadcast(*vars(step).values()).shape
     pieces = np.array([1, 2]).reshape(2, *(1,) * len(shape)) * np.ones(shape)
     one = _Pass(
         deployment,
@@ -47,11 +51,20 @@ def step_seconds(deployment: Deployment, step: Step) -> Seconds:
     plain = np.minimum(exchange, one.all_gather())
     overlapped = exchange - deployment.device.overlap * np.minimum(exchange, compute)
     seconds["communication"] = pieces * one.tensor_parallel() + np.stack([plain[0], overlapped[1]])
+    seconds["engine"] = _engine_seconds(deployment, step, reduce(np.add, (seconds[part] for part in PARTS)))
     total = seconds["total"] = reduce(np.add, (seconds[part] for part in PARTS))
 
     mode = deployment.settings.overlap if deployment.parallel.ep > 1 else "off"
-    halved = total[1] < total[0] if mode == "auto" else np.full(shape, mode == "on")
+    halved = (total[1] < total[0]) & may_overlap if mode == "auto" else np.full(shape, mode == "on")
     return {key: np.where(halved, both[1], both[0]) for key, both in seconds.items()} | {"overlapped": halved}
+
+
+def _engine_seconds(deployment: Deployment, step: Step, device_seconds: np.ndarray) -> np.ndarray:
+    engine = deployment.settings.engine
+    # Outside a graph, the device waits for the host wherever its kernels are shorter than their launches.
+    launching = 1e-6 * engine.prompt_layer_us * deployment.model.layers * np.greater(step.prefill_tokens, 0)
+    own = 1e-3 * (engine.step_ms + deployment.settings.serving_ms) + 1e-6 * engine.request_us * step.decode_requests
+    return own + np.hypot(launching, device_seconds) - device_seconds
 
 
 class _Pass:
@@ -65,12 +78,12 @@ class _Pass:
         self.decode_tokens = step.decode_requests * (1 + self.settings.drafts)
         self.tokens = step.prefill_tokens + self.decode_tokens
         # Prompts pass through the draft layer once; in decode it runs once for each speculative token.
-        draft_layers = self.settings.drafts if np.any(step.decode_requests) else min(self.settings.drafts, 1)
-        self.all_layers, self.moe_layers = self.model.layers + draft_layers, self.model.moe_layers + draft_layers
+        self.drafts = self.settings.drafts if np.any(step.decode_requests) else min(self.settings.drafts, 1)
+        self.mixers, self.moe_layers = deployment.mixers(self.drafts), self.model.moe_layers + self.drafts
 
-        ep = self.parallel.ep
+        ep, mean_tokens = self.parallel.ep, step.prefill_tokens * step.prefill_share + self.decode_tokens
         # A token is not cut in pieces: with fewer tokens than MoE-DP replicas, some replica still gets a whole one.
-        self.group_tokens = np.maximum(self.tokens * self.parallel.dp / self.parallel.moe_dp, 1)
+        self.group_tokens = np.maximum(mean_tokens * self.parallel.dp / self.parallel.moe_dp, 1)
         mean_pairs = self.group_tokens * self.model.top_k / ep
         self.peak = np.minimum(1 + np.hypot(step.excess, chance_excess(self.model, ep, mean_pairs)), ep)
         self.pairs = np.maximum(mean_pairs * self.peak, 1)
@@ -78,19 +91,16 @@ class _Pass:
 
     def layers(self) -> Seconds:
         self.seconds = defaultdict(float)
-        model, tp = self.model, self.parallel.tp
-        self._projections()
-        self._attend(self.all_layers - model.window_layers, math.inf)
-        if model.window_layers:
-            self._attend(model.window_layers, model.window)
-        # Two norms, each with its residual, and the casts before the products.
-        self._vector("dense", self.all_layers, 22 * model.hidden_size * self.tokens, launches=4)
-        for layers, width in (
-            (model.layers - model.moe_layers, model.dense_width),
-            (self.moe_layers, model.shared_width),
-        ):
-            if layers and width:
-                self._mlp("dense", layers, self.tokens, width / tp, self.settings.precision.dense)
+        model = self.model
+        for mixer, count in self.mixers.items():
+            self._projections(mixer, count)
+            (self._recur if mixer.state_bytes else self._attend)(mixer, count)
+        # Before each mixer and each MLP: a norm with its residual, and a cast.
+        blocks = sum(self.mixers.values()) + self.moe_layers + model.dense_layers
+        traffic = (3 + 8 * model.streams) * model.hidden_size * self.tokens
+        self._small("dense", blocks, traffic, launches=2 if model.streams == 1 else 4)
+        self._mlp(model.dense_layers, model.dense_width)
+        self._mlp(self.moe_layers, model.shared_width)
         self._experts()
         return self.seconds
 
@@ -98,24 +108,23 @@ class _Pass:
         self.seconds = defaultdict(float)
         hidden, vocabulary = self.model.hidden_size, self.model.vocab_size / self.parallel.tp
         prompts = self.step.prefill_tokens / self.settings.new_tokens
-        self._product("dense", 1, self.decode_tokens + prompts, hidden, vocabulary, Bits())
-        if self.settings.drafts:
-            requests = self.step.decode_requests + prompts
-            self._product("dense", self.all_layers - self.model.layers, requests, hidden, vocabulary, Bits())
+        self._product(1, self.decode_tokens + prompts, hidden, vocabulary, Bits())
+        self._product(self.drafts, self.step.decode_requests + prompts, hidden, vocabulary, Bits())
         return self.seconds
 
     def tensor_parallel(self) -> Amount:
-        """An all-reduce after attention, split around the experts, and a second one in dense layers."""
-        all_reduces = self.all_layers + self.model.layers - self.model.moe_layers
-        half = self._group(self.parallel.tp).all_gather(2 * self.model.hidden_size * self.tokens)
-        return 2 * all_reduces * half
+        """An all-reduce after each mixer, split around the experts, and one after each dense MLP."""
+        all_reduces = sum(self.mixers.values()) + self.model.dense_layers
+        return 2 * all_reduces * self._group(self.parallel.tp).all_gather(2 * self.model.hidden_size * self.tokens)
 
     def all_to_all(self) -> Amount:
         """Dispatch and combine, and sharing what arrives among the ranks that hold parts of the same experts."""
         parallel, top_k = self.parallel, self.model.top_k
+        if parallel.dp == 1 and parallel.ep <= self.device.devices_per_node and self.settings.overlap != "on":
+            return self.all_gather()  # every rank has every token already, so engines only sum the results
         ranks = self._group(parallel.ep, stride=parallel.moe_tp)
-        values = self.model.hidden_size * self.tokens / parallel.tp
-        dispatch_bytes = max(self.settings.precision.experts.activations, 8) / 8
+        values = self.model.expert_input * self.tokens / parallel.tp
+        dispatch_bytes = self.device.operands(self.settings.precision.experts).activations / 8
         seconds = sum(ranks.all_to_all(size * values, top_k, self.peak, self.prefills) for size in (dispatch_bytes, 2))
         if parallel.moe_tp > 1:
             arrived = 2 * values * parallel.moe_tp * reach(parallel.ep, top_k, self.peak)
@@ -125,113 +134,83 @@ class _Pass:
     def all_gather(self) -> Amount:
         """The other way to reach the experts: every rank sees every token."""
         ranks = self._group(self.parallel.ep * self.parallel.moe_tp)
-        return self.moe_layers * 2 * ranks.all_gather(2 * self.model.hidden_size * self.group_tokens)
+        return self.moe_layers * 2 * ranks.all_gather(2 * self.model.expert_input * self.group_tokens)
 
     def _group(self, size: int, stride: int = 1) -> Group:
         return Group(self.device, self.parallel.devices, size, stride)
 
-    def _projections(self) -> None:
-        model, tp, bits = self.model, self.parallel.tp, self.settings.precision.dense
-        heads = model.heads // tp
+    def _projections(self, mixer: Mixer, layers: int) -> None:
+        tp = self.parallel.tp
+        heads = mixer.heads // tp
         # Queries, keys, values and results are each written and read, and most are also rotated, joined or cast.
-        kv_heads = heads if model.kv_rank else math.ceil(model.kv_heads / tp)
-        values = (heads + kv_heads) * (model.head_dim + model.value_dim)
-        weights = model.attention_parameters(tp)
-        traffic = weights * bits.weights / 8 + (4 * model.hidden_size + 2 * values) * self.tokens
-        math_seconds = self._math(self._padded(self.tokens) * weights, bits)
-        self._kernel("dense", self.all_layers, math_seconds, traffic, launches=5 if model.kv_rank else 2)
-        self._vector("dense", self.all_layers, 4 * values * self.tokens, launches=3)
+        kv_heads = heads if mixer.kv_rank or mixer.state_bytes else math.ceil(mixer.kv_heads / tp)
+        values = (heads + kv_heads) * (mixer.head_dim + mixer.value_dim)
+        count = (5 if mixer.kv_rank else 4 if mixer.whole_parameters else 2) + 3 * bool(mixer.index_heads)
+        weights, bits = mixer.parameters(tp), self.settings.precision.dense
+        time = kernels.product(self.device, self.tokens, weights, 2 * self.model.hidden_size + values, bits, count)
+        self._add("dense", layers, time)
+        self._small("dense", layers, 4 * values * self.tokens, launches=3 + 4 * bool(mixer.index_heads))
 
-    def _attend(self, layers: int, window: float) -> None:
-        model, settings, step = self.model, self.settings, self.step
-        heads = model.heads // self.parallel.tp
-        peak = self.device.flops(16) * self.device.attention
-        cache_bytes = kv_bytes_per_layer(self.deployment)
-        expanded = 2 * heads * (model.head_dim + model.value_dim)
-        # Decode, and sparse attention always, work on the latent itself: more arithmetic for far less traffic.
-        latent = 2 * heads * (2 * model.kv_rank + model.rope_dim) if model.kv_rank else expanded
-        # The indexer scores the whole context, in 8 bits.
-        scoring = 2 * model.index_heads * model.index_dim / (self.device.flops(8) * self.device.attention)
-        limit = min(window, model.index_top_k or math.inf)
+    def _attend(self, mixer: Mixer, layers: int) -> None:
+        settings, step, tp = self.settings, self.step, self.parallel.tp
+        entry_bytes = mixer.entry_bytes(settings.precision.kv, tp, self.deployment.scaled_cache)
+        # The indexer scores every entry, in 8 bits, which takes half as long.
+        scoring = mixer.index_heads * mixer.index_dim / mixer.stride
 
         if np.any(step.decode_requests):
             context: float = settings.decode_context
-            math_seconds = self.decode_tokens * (min(context, limit) * latent / peak + context * scoring)
-            traffic = step.decode_requests * (min(context, limit) * cache_bytes + context * model.index_dim)
-            self._kernel("attention", layers, math_seconds, traffic, launches=2, pipelined=True)
+            flops = mixer.attended(context) * kernels.attention_flops(mixer, tp, absorbed=True) + context * scoring
+            traffic = mixer.attended(context) * entry_bytes + context / mixer.stride * mixer.index_bytes
+            time = kernels.attention(self.device, self.decode_tokens * flops, step.decode_requests * traffic)
+            self._add("attention", layers, time)
         if np.any(step.prefill_tokens):
             # Cached tokens are not computed again, but they are still attended to, and each chunk reads them anew.
             context = settings.cached_tokens + (settings.new_tokens + 1) / 2
             chunks = settings.prefill_chunks
             earlier = settings.cached_tokens * chunks / settings.new_tokens + (chunks - 1) / 2
-            per_token: Amount = (
-                min(context, limit) * (latent if model.index_top_k else expanded) / peak + context * scoring
-            )
-            if model.kv_rank and not model.index_top_k:
-                expansion = model.kv_rank * heads * (model.head_dim - model.rope_dim + model.value_dim)
-                per_token += self._math(earlier * expansion, settings.precision.dense)
-            traffic = step.prefill_tokens * (1 + earlier) * cache_bytes
-            self._kernel("attention", layers, step.prefill_tokens * per_token, traffic, pipelined=True)
+            flops = mixer.attended(context) * kernels.attention_flops(mixer, tp, bool(mixer.top_k)) + context * scoring
+            if mixer.kv_rank and not mixer.top_k:
+                plain = mixer.head_dim - (mixer.kv_head_width - mixer.kv_rank)
+                flops += earlier * mixer.kv_rank * (mixer.heads // tp) * (plain + mixer.value_dim)
+            traffic = (1 + earlier * mixer.attended(context) / context) * entry_bytes
+            time = kernels.attention(self.device, step.prefill_tokens * flops, step.prefill_tokens * traffic)
+            self._add("attention", layers, time)
+
+    def _recur(self, mixer: Mixer, layers: int) -> None:
+        """Decode reads a request's state and writes it for each token. Prefill does both once for each chunk."""
+        step = self.step
+        passes = step.decode_requests + self.decode_tokens + 2 * step.prefill_tokens / _CHUNK
+        heads = mixer.heads // self.parallel.tp
+        flops = 8 * heads * mixer.head_dim * (mixer.value_dim + _CHUNK) * step.prefill_tokens
+        traffic = passes * mixer.state_bytes / self.parallel.tp
+        self._add("attention", layers, kernels.attention(self.device, flops, traffic))
+        # The convolution, the gates and the norm.
+        self._small("attention", layers, 16 * heads * (mixer.head_dim + mixer.value_dim) * self.tokens, launches=3)
 
     def _experts(self) -> None:
-        model, bits = self.model, self.settings.precision.experts
-        self._product(
-            "dense", self.moe_layers, self.tokens / self.parallel.tp, model.hidden_size, model.experts, Bits()
-        )
-        # Only the experts that get a token are read.
-        active = np.maximum(-self.step.slots * np.expm1(-self.pairs / self.step.slots), 1)
-        self._mlp("experts", self.moe_layers, self.pairs, model.expert_width / self.parallel.moe_tp, bits, active)
-        # Choosing the experts, sorting the tokens by expert, and summing the results back.
-        shuffled = model.hidden_size * (2 * bits.activations / 8 + 2) * self.pairs
-        self._vector("experts", self.moe_layers, shuffled, launches=3)
+        model, layers, precision = self.model, self.moe_layers, self.settings.precision
+        self._product(layers, self.tokens / self.parallel.tp, model.hidden_size, model.experts, Bits())
+        if model.projection_parameters:
+            self._product(2 * layers, self.tokens, model.hidden_size, model.expert_input, precision.dense)
+        # Only the slots that get a token wake.
+        woken = np.maximum(-self.step.slots * np.expm1(-self.pairs / self.step.slots), 1)
+        time = kernels.experts(self.device, model, precision.experts, self.pairs, woken, self.parallel.moe_tp)
+        self._add("experts", layers, time)
 
-    def _mlp(
-        self, part: str, layers: int, rows: Amount, width: float, bits: Bits, experts: Amount | None = None
-    ) -> None:
-        self._product(part, layers, rows, self.model.hidden_size, 2 * width, bits, experts)
-        self._vector(part, layers, rows * width * (4 + bits.activations / 8))
-        self._product(part, layers, rows, width, self.model.hidden_size, bits, experts)
+    def _mlp(self, layers: int, whole_width: int) -> None:
+        if layers and whole_width:
+            width, hidden, bits = whole_width / self.parallel.tp, self.model.hidden_size, self.settings.precision.dense
+            self._product(layers, self.tokens, hidden, (self.model.matrices - 1) * width, bits)
+            self._small("dense", layers, self.tokens * width * (4 + bits.activations / 8))
+            self._product(layers, self.tokens, width, hidden, bits)
 
-    def _product(
-        self,
-        part: str,
-        layers: int,
-        rows: Amount,
-        inputs: float,
-        outputs: float,
-        bits: Bits,
-        experts: Amount | None = None,
-    ) -> None:
-        if experts is None:
-            padded, matrices = self._padded(rows), np.ones(())
-        else:
-            # Each expert's last tile is half empty on average.
-            padded, matrices = experts * self._padded(rows / experts + self.device.tile_rows / 2), np.asarray(experts)
-        traffic = matrices * (inputs * outputs * bits.weights / 8) + rows * (
-            inputs * bits.activations / 8 + 2 * outputs
-        )
-        self._kernel(part, layers, self._math(padded * (inputs * outputs), bits), traffic)
+    def _product(self, layers: int, rows: Amount, inputs: float, outputs: float, bits: Bits) -> None:
+        self._add("dense", layers, kernels.product(self.device, rows, inputs * outputs, inputs + outputs, bits))
 
-    def _padded(self, rows: Amount) -> Amount:
-        return np.maximum(rows, self.device.tile_rows)
+    def _small(self, part: str, layers: int, traffic: Amount, launches: int = 1) -> None:
+        self._add(part, layers, kernels.vector(self.device, traffic, launches * self.settings.engine.small_kernels))
 
-    def _math(self, multiplications: Amount, bits: Bits) -> Amount:
-        return multiplications * (2 / (self.device.flops(max(bits.weights, bits.activations)) * self.device.matrix))
-
-    def _kernel(
-        self, part: str, layers: int, math_seconds: Amount, traffic: Amount, launches: int = 1, pipelined: bool = False
-    ) -> None:
-        """A product hides its traffic less well near the ridge; attention's shares of peak already allow for that."""
-        memory_seconds = traffic / (1e9 * self.device.memory_gb_per_s * self.device.memory)
-        busy = layers * (np.maximum if pipelined else np.hypot)(math_seconds, memory_seconds)
-        by_math = busy * (math_seconds > memory_seconds)
-        self._add(part, layers * launches, matrix=by_math, memory=busy - by_math)
-
-    def _vector(self, part: str, layers: int, traffic: Amount, launches: int = 1) -> None:
-        seconds = traffic * (layers / (1e9 * self.device.memory_gb_per_s * self.device.vector))
-        self._add(part, layers * launches, vector=seconds)
-
-    def _add(self, part: str, launches: int, **bounds: Amount) -> None:
-        for bound, seconds in (bounds | {"fixed": launches * self.device.kernel_us * 1e-6}).items():
-            self.seconds[bound] = self.seconds[bound] + seconds
-            self.seconds[part] = self.seconds[part] + seconds
+    def _add(self, part: str, layers: int, time: KernelTime) -> None:
+        for bound, seconds in zip(time._fields, time, strict=True):
+            self.seconds[bound] = self.seconds[bound] + layers * seconds
+            self.seconds[part] = self.seconds[part] + layers * seconds

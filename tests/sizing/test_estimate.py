@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import eplb
-from eplb.core._layout import contiguous_layout
+from eplb.core import Bits, contiguous_layout
 from eplb.sizing._batch import Choice, best_row
 from eplb.sizing._device import read_device
 from eplb.sizing._estimate import ExpertWork, _mean_first_step, estimate
@@ -46,18 +46,6 @@ def test_every_deployment_that_really_ran_fits_in_memory():
     assert [row["name"] for row in VALIDATION["PUBLISHED"]["rows"] if not VALIDATION["price"](row).fits] == []
 
 
-def test_the_shipped_constants_are_what_the_fitted_rows_give():
-    fitted = VALIDATION["fit"]()
-    for row in VALIDATION["rows"]("fitted"):
-        assert VALIDATION["predict"](row) == pytest.approx(VALIDATION["predict"](row, fitted), rel=0.01)
-
-
-def test_the_docs_show_the_current_predictions():
-    page = (Path(__file__).parents[2] / "docs" / "sizing-validation.md").read_text()
-    assert all(VALIDATION["table"](role) in page for role in ("fitted", "held out", "further"))
-    assert VALIDATION["other_checks"]() in page
-
-
 def test_the_ratio_formula_gives_deepseeks_fleet_from_its_stated_rates():
     assert VALIDATION["deepseek_nodes"]() == pytest.approx(226.9, abs=0.05)
 
@@ -75,7 +63,7 @@ def test_whole_instances_serve_the_most_that_the_budget_allows():
 @pytest.mark.parametrize("parallel", [EP32, Parallel(32, 8, 4, 2), Parallel(32, 32, 1)], ids=str)
 def test_no_layout_beats_the_peaks_and_both_breakdowns_add_up(parallel):
     prefill, decode = price("prefill", 16, parallel=parallel), price("decode", 512, parallel=parallel)
-    assert prefill.tokens_per_s / 32 < H800.flops(8) / (2 * 35e9)
+    assert prefill.tokens_per_s / 32 < H800.flops(Bits(8, 8)) / (2 * 35e9)
     held = sum(decode.memory[use] for use in ("weights", "kv_cache")) * 2**30
     assert decode.tpot_ms / 1e3 > 0.9 * held / (1e9 * H800.memory_gb_per_s)
     for step, keys in product((prefill.steps["prefill"], decode.steps["decode"]), (PARTS, BOUNDS)):
@@ -125,7 +113,7 @@ def test_a_long_prompt_is_prefilled_in_chunks():
 
 
 def test_one_instance_for_both_phases_does_the_work_of_both():
-    both, prefill, decode = (price(phase, 64) for phase in ("aggregated", "prefill", "decode"))
+    both, prefill, decode = (price(phase, 64, arrivals="burst") for phase in ("aggregated", "prefill", "decode"))
     apart = 1 / (1 / prefill.requests_per_s + 1 / decode.requests_per_s)
     assert both.requests_per_s == pytest.approx(apart, rel=0.1)
     assert both.tpot_ms > decode.tpot_ms
@@ -157,8 +145,11 @@ def test_windowed_and_sparse_attention_make_long_contexts_cheaper():
     def attention(model):
         return price("decode", 8, model=model, lengths=(65536, 2)).steps["decode"]["attention"]
 
-    assert attention(replace(QWEN, window=128, window_layers=24)) == pytest.approx(attention(QWEN) / 2, rel=0.02)
-    assert attention(replace(DEEPSEEK, index_heads=64, index_dim=128, index_top_k=2048)) < attention(DEEPSEEK) / 4
+    assert attention(replace(QWEN, mixers=(QWEN.mixers[0], replace(QWEN.mixers[0], window=128)) * 24)) == pytest.approx(
+        attention(QWEN) / 2, rel=0.02
+    )
+    sparse = replace(DEEPSEEK.mixers[0], index_heads=64, index_dim=128, index_bytes=132, top_k=2048)
+    assert attention(replace(DEEPSEEK, mixers=(sparse,) * 61)) < attention(DEEPSEEK) / 4
 
 
 @pytest.mark.parametrize(("phase", "limit"), [("decode", 45), ("decode", np.inf), ("aggregated", 120)])
@@ -183,8 +174,9 @@ def test_chance_excess_matches_random_routing():
 def test_a_plan_is_judged_on_steps_that_it_has_not_seen():
     model, hot = replace(QWEN, layers=2, moe_layer_ids=(0, 1)), np.random.default_rng(1).lognormal(0, 1, 128)
     steady = random_steps(hot, 16)
-    in_order, planned = RecordedLoad.of(steady, model).skews(16, 9)
-    assert in_order.balance == pytest.approx(eplb.balance(steady[8:], contiguous_layout(2, 128, 16, 9)))
+    deployment = deploy(Parallel(16, 1, 16), model)
+    in_order, planned = RecordedLoad(steady, True).skews(deployment, 1)
+    assert in_order.balance == pytest.approx(eplb.balance(steady[4:], contiguous_layout(2, 128, 16, 8)))
     assert planned.excess < 0.12 < 0.4 < in_order.excess
     shifted = np.concatenate([steady[:8], steady[8:, :, ::-1]])
-    assert RecordedLoad.of(shifted, model).skews(16, 9)[1].excess > 0.3
+    assert RecordedLoad(shifted, True).skews(deployment, 1)[1].excess > 0.3

@@ -213,7 +213,7 @@ def test_bad_input_names_the_cause_and_the_choices(size, options, message):
 
 @pytest.mark.parametrize(
     ("shape", "cause"),
-    [((48, 128), "128 experts, not 256"), ((48, 256), "58 MoE layers"), ((62, 256), "layer 0, which is dense")],
+    [((48, 128), "128 experts, not 256"), ((48, 256), "has 58 of 256"), ((62, 256), "has 58 of 256")],
 )
 def test_another_models_load_is_refused(size, shape, cause):
     np.save("load.npy", np.full(shape, 5))

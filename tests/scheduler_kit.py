@@ -11,6 +11,9 @@ from dataclasses import replace
 import numpy as np
 
 from eplb.core._layout import contiguous_layout
+from eplb.scheduler._job import Job
+from eplb.scheduler._options import Options
+from eplb.scheduler._status import job_status
 from eplb.wire._protocol import Report, plan_id
 from eplb.worker._link import Link
 
@@ -53,6 +56,43 @@ class Engine:
         assert payload.data["base_version"] == self.version
         self.last_plan = id_of(payload)
         self.layout, self.version = payload.data["layout"], self.version + 1
+
+
+class Rig(Engine):
+    """A job fed by hand, a second a window."""
+
+    def __init__(self, warm_start=None, make_planner=None, wishes=None, **options):
+        super().__init__()
+        options = Options.from_keywords(options)
+        self.job = Job("test", options, warm_start=warm_start, make_planner=make_planner, wishes=wishes)
+        self.state = self.job.state
+        self.now = 0.0
+        for rank in range(RANKS):
+            self.job.state.roster.join(rank, RANKS, self.now)
+
+    def feed(self, reports):
+        self.now += 1
+        for rank, report in enumerate(reports):
+            self.job.state.roster.hear(rank, self.now)
+            if report is not None:
+                self.job.receive(rank, report, self.now)
+        self.job.decide(self.now)
+        self.job.review(self.now)
+        return self.take()
+
+    def take(self):
+        assert len(self.job.outbox) <= 1
+        return self.job.outbox.pop() if self.job.outbox else None
+
+    def run(self, steps=None, **changes):
+        """One window; a plan is committed at once."""
+        if plan := self.feed(self.reports(steps, **changes)):
+            self.commit(plan)
+        return plan
+
+    @property
+    def status(self):
+        return job_status(self.job.state, self.now)
 
 
 class LinkedEngine(Engine):

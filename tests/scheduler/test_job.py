@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from scheduler_kit import EXPERTS, LAYERS, RANKS, SLOTS, STEPS, Engine, eventually, id_of, traffic
+from scheduler_kit import EXPERTS, LAYERS, RANKS, SLOTS, STEPS, Engine, Rig, eventually, id_of, traffic
 
 import eplb
 from eplb.core._errors import InvalidArgumentError, SchedulerError
@@ -12,44 +12,8 @@ from eplb.core._layout import arrivals, interleaved_layout
 from eplb.scheduler._job import Job
 from eplb.scheduler._loop import NewestQueue, Presence, Upload, event_key, run_job
 from eplb.scheduler._options import Options
-from eplb.scheduler._status import job_status
 from eplb.scheduler._windows import MAX_OPEN_WINDOWS
 from eplb.wire._protocol import Fault
-
-
-class Rig(Engine):
-    """A job fed by hand, a second a window."""
-
-    def __init__(self, warm_start=None, make_planner=None, **options):
-        super().__init__()
-        self.job = Job("test", Options.from_keywords(options), warm_start=warm_start, make_planner=make_planner)
-        self.now = 0.0
-        for rank in range(RANKS):
-            self.job.state.roster.join(rank, RANKS, self.now)
-
-    def feed(self, reports):
-        self.now += 1
-        for rank, report in enumerate(reports):
-            self.job.state.roster.hear(rank, self.now)
-            if report is not None:
-                self.job.receive(rank, report, self.now)
-        self.job.decide(self.now)
-        self.job.review(self.now)
-        return self.take()
-
-    def take(self):
-        assert len(self.job.outbox) <= 1
-        return self.job.outbox.pop() if self.job.outbox else None
-
-    def run(self, steps=None, **changes):
-        """One window; a plan is committed at once."""
-        if plan := self.feed(self.reports(steps, **changes)):
-            self.commit(plan)
-        return plan
-
-    @property
-    def status(self):
-        return job_status(self.job.state, self.now)
 
 
 def test_plans_only_when_all_ranks_have_reported_the_same_window():

@@ -1,17 +1,18 @@
 """From a cluster file and its hosts to every process, with its environment and command. Nothing is started."""
 
 import sys
-from collections import Counter
+from bisect import bisect
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 
-from eplb.cluster._command import CommandLine
 from eplb.cluster._file import DECODER, NO_ROLE, PREFILLER, SERVER, Cluster, Template
 from eplb.cluster._kv_pool import PoolSetup
 from eplb.cluster._section import Section
-from eplb.cluster._variables import Scope, Unknown
+from eplb.cluster._variables import Allowance, Scope, Unknown
+from eplb.cluster.flags import CommandLine, switch_on
 from eplb.core import FormatError
 
 PROXY_SCRIPT = "examples/disaggregated_prefill_v1/load_balance_proxy_server_example.py"
@@ -61,9 +62,16 @@ class Rollout:
     pool: Program | None
     files: dict[str, str]  # that this node writes before its servers start
 
-    @property
+    @cached_property
+    def by_node(self) -> list[list[EngineServer]]:
+        nodes: list[list[EngineServer]] = [[] for _ in range(self.cluster.nodes)]
+        for server in (server for instance in self.instances for server in instance):
+            nodes[server.program.node].append(server)
+        return nodes
+
+    @cached_property
     def servers(self) -> list[EngineServer]:
-        return sorted((server for instance in self.instances for server in instance), key=lambda s: s.program.node)
+        return [server for own in self.by_node for server in own]
 
     @property
     def http_programs(self) -> list[Program]:
@@ -80,23 +88,31 @@ def deploy(
     cluster: Cluster, hosts: Sequence[str], node: int = 0, interface: str = "<interface>", folder: str = "<folder>"
 ) -> Rollout:
     """`interface` and the scratch `folder` are those of `node`: no node knows another's."""
+    common = {f"NODE_{index}_IP": host for index, host in enumerate(hosts)} | {"MODEL": cluster.model}
+    common |= {"NUM_NODES": str(cluster.nodes), "NPU_PER_NODE": str(cluster.devices_per_node)}
+    allowance, templates = Allowance(), defaultdict[int, list[Template]](list)
+    for template in cluster.templates:
+        templates[template.node].append(template)
 
     def scope(template: Template, injected: dict[str, str]) -> Scope:
-        facts = {f"NODE_{index}_IP": host for index, host in enumerate(hosts)} | {"MODEL": cluster.model}
-        facts |= dict.fromkeys(("NODE_INDEX", "LWS_WORKER_INDEX"), str(template.node))
-        facts |= {"NUM_NODES": str(cluster.nodes), "NPU_PER_NODE": str(cluster.devices_per_node)}
+        facts = dict.fromkeys(("NODE_INDEX", "LWS_WORKER_INDEX"), str(template.node))
         facts |= {"SERVER_PORT": template.variables.get("PORT", "8080"), **template.variables}
         injected = {"LOCAL_IP": hosts[template.node], "MASTER_IP": hosts[0]} | injected
         env = {name: value.text() for name, value in template.env.items()}
-        return Scope(injected, env, facts, paths={name: value.path for name, value in template.env.items()})
+        paths = {name: value.path for name, value in template.env.items()}
+        return Scope(injected, env, facts, common, paths=paths, allowance=allowance)
 
     def draft(template: Template) -> CommandLine:
         # MASTER_IP follows from the instances, which follow from these commands.
         names = scope(template, {"MASTER_IP": "<master>"})
         return CommandLine([names.expand(word, template.words_path) for word in template.words])
 
+    @cache
+    def node_scope(index: int) -> Scope:
+        return scope(templates[index][0], {})
+
     def expand_on(index: int, path: str, text: str) -> str:
-        names = scope(next(template for template in cluster.templates if template.node == index), {})
+        names = node_scope(index)
         expanded = names.expand(text, path)
         for unknown in (unknown for unknown in names.unknown if unknown.path == path):
             raise FormatError(f"{path}: unknown variable ${unknown.name}. Define it in envs, or write $$.")
@@ -114,9 +130,9 @@ def deploy(
         scheduler = Program("scheduler", balancing.node, argv, {}, host, port)
         shared["EPLB_SCHEDULER"] = f"{host}:{port}"
 
-    instances, jobs = [], Counter[str]()
+    instances, jobs, plugin = [], Counter[str](), balancing.plugin if balancing else None
     for role, nodes in cluster.roles.items():
-        drafts = [(item, draft(item)) for index in nodes for item in cluster.templates if item.node == index]
+        drafts = [(item, draft(item)) for index in nodes for item in templates[index]]
         for members in _group(drafts):
             leader, command = members[0]
             spans_nodes = any(template.node != leader.node for template, _ in members)
@@ -128,12 +144,12 @@ def deploy(
             instance = []
             for template, _ in members:
                 values = dict.fromkeys(("HCCL_IF_IP", "LOCAL_IP"), hosts[template.node]) | injected
-                instance.append(_server(template, scope(template, values), values, role, job))
+                instance.append(_server(template, scope(template, values), values, role, job, plugin))
             instances.append(instance)
 
     servers = [server for instance in instances for server in instance]
     first = next(server.program for server in servers if server.program.node == 0)
-    script = scope(cluster.templates[0], {}).value("DISAGGREGATED_PREFILL_PROXY_SCRIPT") or PROXY_SCRIPT
+    script = node_scope(0).value("DISAGGREGATED_PREFILL_PROXY_SCRIPT") or PROXY_SCRIPT
     proxy = _proxy(cluster, servers, hosts[0], script) if cluster.proxy_port else None
     return Rollout(cluster, hosts, instances, proxy, scheduler, _pool(pool, first), pool.files if pool else {})
 
@@ -142,20 +158,32 @@ def _group(drafts: list[tuple[Template, CommandLine]]) -> list[list[tuple[Templa
     """Split one role's servers into instances: a server with rank 0 starts one, and the others join."""
     leaders = [i for i, (_, c) in enumerate(drafts) if c.share and c.share.first == 0 and not c.headless]
     groups = {leader: [drafts[leader]] for leader in leaders}
+    by_address = defaultdict[str | None, list[int]](list)
     # A leader that runs its whole instance has no room for more.
     joinable = [i for i in leaders if (share := drafts[i][1].share) and share.count < share.total]
+    for index in joinable:
+        by_address[drafts[index][1].leader_address].append(index)
     for index, (_, command) in enumerate(drafts):
-        if index not in leaders:
-            named = [i for i in joinable if drafts[i][1].leader_address == command.leader_address]
-            candidates = named or joinable or [-1]
-            leader = max((i for i in candidates if i < index), default=candidates[0])
+        if index not in groups:
+            candidates = by_address[command.leader_address] or joinable or [-1]
+            # The last one before this server, or else the first.
+            leader = candidates[max(bisect(candidates, index) - 1, 0)]
             groups.setdefault(leader, []).append(drafts[index])
     return list(groups.values())
 
 
-def _server(template: Template, names: Scope, injected: dict[str, str], role: str, job: str | None) -> EngineServer:
+def _server(
+    template: Template, names: Scope, injected: dict[str, str], role: str, job: str | None, plugin: str | None
+) -> EngineServer:
     env = {name: names.value(name) or "" for name in (*template.env, "SERVER_PORT", *injected)}
     command = CommandLine([names.expand(word, template.words_path) for word in template.words])
+    added: dict[str, str] = {}
+    if plugin:
+        argv, added = switch_on(plugin, command, template.env)
+        command = CommandLine(argv)
+    overridden = [name for name in injected if name in template.env and "$" not in template.env[name].text()]
+    overridden += [name for name, value in added.items() if name == "EPLB_PLUGIN" and env.get(name, value) != value]
+    env |= added
     port = command.port
     if port is None and command.engine is None and ("SERVER_PORT" in template.env or role in (PREFILLER, DECODER)):
         port = env["SERVER_PORT"]
@@ -166,7 +194,6 @@ def _server(template: Template, names: Scope, injected: dict[str, str], role: st
         if command.flags.get("--host") in ("127.0.0.1", "localhost") and not host.startswith("127."):
             host = "127.0.0.1"
     program = Program(template.name, template.node, command.argv, env, host, number, "/health" if number else None)
-    overridden = [name for name in injected if name in template.env and "$" not in template.env[name].text()]
     return EngineServer(template, program, command, role, job, list(dict.fromkeys(names.unknown)), overridden)
 
 

@@ -4,22 +4,28 @@ import math
 import os
 import re
 import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 from eplb.cluster._hosts import host_problem
 from eplb.cluster._kv_pool import KvPool, read_kv_pool
 from eplb.cluster._section import Section
+from eplb.cluster.flags import PLUGIN_FORMS
+from eplb.core import FormatError
 from eplb.formats import reading
 
-SECTION_VERSION = 1
+SECTION_VERSION = 2
 PREFILLER, DECODER, SERVER, NO_ROLE = "prefiller", "decoder", "server", "none"
 
 _COMMON_KEYS = ("test_name", "model", "num_nodes", "npu_per_node", "cluster_hosts", "benchmarks")
 _OPTIONAL_KEYS = ("eplb", "special_dependencies", "kv_pool")
 _SIZES = ("tp_size", "cp_size", "sp_size", "pp_size")
 _CONFIG_KEYS = ("node_index", "port_start", "dp_rpc_port", "dp_address", "dp_size", "dp_size_local", "dp_rank_start")
+_MOST_SERVERS, _MOST_SETTINGS, _LONGEST_COMMAND = 1 << 15, 1 << 20, 1 << 18
+_WIDEST_RANK = 1024
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,7 @@ class Balancing:
     port: int
     auth_key_file: Path | None
     args: list[str]
+    plugin: str | None  # the form in which vLLM and SGLang servers run it
 
 
 @dataclass(frozen=True)
@@ -62,8 +69,9 @@ class Cluster:
     benchmarks: list[dict[str, Any]]
     warnings: list[str]
 
-    def role(self, node: int) -> str:
-        return next(role for role, nodes in self.roles.items() if node in nodes)
+    @cached_property
+    def role_of(self) -> dict[int, str]:
+        return {node: role for role, nodes in self.roles.items() for node in nodes}
 
 
 def locate(argument: Path | None) -> Path:
@@ -81,11 +89,11 @@ def read_cluster(path: Path) -> Cluster:
         if "deployment" not in root and any(key in root for key in ("routing", "config", "templates")):
             schema, keys = "C", ["routing", "config", "templates"]
             roles, proxy_port = _routing(root["routing"], nodes, unknown)
-            templates = _rank_templates(root, model, nodes, devices, unknown)
+            templates = _bounded(_rank_templates(root, model, nodes, devices, unknown))
         else:
             keys = ["deployment", "disaggregated_prefill", "env_common"]
             roles, proxy_port = _disaggregation(root.get("disaggregated_prefill"), nodes, unknown)
-            templates = _node_templates(root, nodes, unknown)
+            templates = _bounded(_node_templates(root, nodes, unknown))
             schema = "B" if all("envs" in entry for entry in root["deployment"].items()) else "A"
         return Cluster(
             path=path,
@@ -106,19 +114,31 @@ def read_cluster(path: Path) -> Cluster:
         )
 
 
-def _node_templates(root: Section, nodes: int, unknown: list[str]) -> list[Template]:
-    templates = []
+def _bounded(templates: Iterator[Template]) -> list[Template]:
+    """A few lines can give thousands of servers thousands of variables each."""
+    kept, settings = [], 0
+    for template in templates:
+        kept.append(template)
+        settings += len(template.words) + len(template.env)
+        if len(kept) > _MOST_SERVERS or settings > _MOST_SETTINGS:
+            raise FormatError(
+                f"it is too large: by node {template.node} it has more than {_MOST_SERVERS:,} servers, or more than "
+                f"{_MOST_SETTINGS:,} arguments and variables over all servers. Split it into several clusters."
+            )
+    return kept
+
+
+def _node_templates(root: Section, nodes: int, unknown: list[str]) -> Iterator[Template]:
+    common = _environment(root.get("env_common"))
     for node, entry in enumerate(root["deployment"].items(nodes)):
         unknown += entry.unknown_keys(("server_cmd", "envs", "node_index"))
         _check_index(entry, node)
-        env = _environment(root.get("env_common")) | _environment(entry.get("envs"))
+        env = common | _environment(entry.get("envs"))
         command = entry["server_cmd"]
-        templates.append(Template(node, "server", _words(command), command.path, env, {}))
-    return templates
+        yield Template(node, "server", _words(command), command.path, env, {})
 
 
-def _rank_templates(root: Section, model: str, nodes: int, devices: int, unknown: list[str]) -> list[Template]:
-    templates = []
+def _rank_templates(root: Section, model: str, nodes: int, devices: int, unknown: list[str]) -> Iterator[Template]:
     for node, (config, entry) in enumerate(
         zip(root["config"].items(nodes), root["templates"].items(nodes), strict=True)
     ):
@@ -129,6 +149,8 @@ def _rank_templates(root: Section, model: str, nodes: int, devices: int, unknown
         sizes = {key: config.get(key, 1).integer() for key in ("dp_size", "dp_size_local", *_SIZES)}
         local, first = sizes["dp_size_local"], config.get("dp_rank_start", 0).integer(0)
         width = math.prod(sizes[key] for key in _SIZES)
+        if width > _WIDEST_RANK:
+            config.fail(f"its sizes give each DP rank {width} devices of one node; the most is {_WIDEST_RANK}.")
         if first + local > sizes["dp_size"]:
             config.fail(f"dp_rank_start {first} + dp_size_local {local} is past dp_size {sizes['dp_size']}.")
         if local * width > devices:
@@ -138,14 +160,13 @@ def _rank_templates(root: Section, model: str, nodes: int, devices: int, unknown
         shared |= {"dp_rpc_port": config["dp_rpc_port"].port()}
         arguments = entry["server_cmd_template"]
         words = ["vllm", "serve", model, *_words(arguments)]
+        env = _environment(entry.get("envs"))
         for rank in range(local):
             own = {"port": port + rank, "dp_rank": first + rank, "local_rank": rank}
             variables = {key.upper(): str(value) for key, value in (shared | own).items()}
             variables["DP_ADDRESS"] = config["dp_address"].text()
             variables["VISIBLE_DEVICES"] = ",".join(map(str, range(rank * width, (rank + 1) * width)))
-            env = _environment(entry.get("envs"))
-            templates.append(Template(node, f"rank {first + rank}", words, arguments.path, env, variables))
-    return templates
+            yield Template(node, f"rank {first + rank}", words, arguments.path, env, variables)
 
 
 def _check_index(entry: Section, node: int) -> None:
@@ -157,10 +178,11 @@ def _check_index(entry: Section, node: int) -> None:
 def _words(command: Section) -> list[str]:
     if isinstance(command.value, list):
         words = [item.text() for item in command.items()]
+    elif len(command.text()) > _LONGEST_COMMAND:
+        command.fail(f"it has more than {_LONGEST_COMMAND:,} characters. Put the long values into files.")
     else:
         try:
-            # A line's closing backslash means nothing once YAML has folded the lines.
-            words = shlex.split(re.sub(r"(?<=\s)\\(\s+|$)", "", command.text()))
+            words = list(_split(command.text()))
         except ValueError as error:
             command.fail(f"it cannot be split into arguments: {str(error).lower()}.")
     if not any(words):
@@ -168,12 +190,19 @@ def _words(command: Section) -> list[str]:
     return words
 
 
+@lru_cache(maxsize=16)  # nodes repeat their commands, and shlex is slow
+def _split(line: str) -> tuple[str, ...]:
+    # A line's closing backslash means nothing once YAML has folded the lines.
+    return tuple(shlex.split(re.sub(r"(?<=\s)\\(\s+|$)", "", line)))
+
+
 def _environment(section: Section) -> dict[str, Section]:
-    for name, value in section.entries().items():
+    entries = section.entries()
+    for name, value in entries.items():
         if not re.fullmatch(r"[^=\s\0]+", name):
             section.fail("a variable's name is empty or holds a space or '='. Write NAME: VALUE.")
         value.text()
-    return section.entries()
+    return entries
 
 
 def _disaggregation(section: Section, nodes: int, unknown: list[str]) -> tuple[dict[str, list[int]], int | None]:
@@ -222,7 +251,7 @@ def _balancing(section: Section, nodes: int, folder: Path) -> Balancing | None:
     if version.integer() > SECTION_VERSION:
         version.fail(f"it is {version.value}, and this eplb reads up to {SECTION_VERSION}. Upgrade eplb.")
     # This section is ours, so a misspelt key is an error and not another tool's extension.
-    for message in section.unknown_keys(("version", "enabled", "node", "port", "auth_key_file", "args")):
+    for message in section.unknown_keys(("version", "enabled", "node", "port", "auth_key_file", "args", "plugin")):
         path, _, cause = message.partition(": ")
         Section(None, path).fail(cause)
     if not section.get("enabled", True).boolean():
@@ -233,6 +262,7 @@ def _balancing(section: Section, nodes: int, folder: Path) -> Balancing | None:
         port=section.get("port", 50001).port(),
         auth_key_file=folder / os.path.expanduser(key_file) if key_file else None,
         args=_words(args) if args.value else [],
+        plugin=section["plugin"].choice(*PLUGIN_FORMS) if section.get("plugin").value is not None else None,
     )
 
 

@@ -65,7 +65,7 @@ def auth_key(deployment: Rollout, node: int) -> dict[str, str]:
     section = deployment.cluster.balancing
     if section is None:
         return {}
-    env = next(server.program.env for server in deployment.servers if server.program.node == node)
+    env = deployment.by_node[node][0].program.env
     key = env.get("EPLB_AUTH_KEY") or os.environ.get("EPLB_AUTH_KEY")
     if section.auth_key_file:
         key = os.fsdecode(resolve_key(key_file=section.auth_key_file))
@@ -80,7 +80,7 @@ def auth_key(deployment: Rollout, node: int) -> dict[str, str]:
 class Node:
     def __init__(self, deployment: Rollout, index: int, children: Children, log: Callable[[str], None]) -> None:
         self._deployment, self._index, self._children, self._log = deployment, index, children, log
-        self._servers = [server for server in deployment.servers if server.program.node == index]
+        self._servers = deployment.by_node[index]
         self._vital: list[tuple[Program, subprocess.Popen[str]]] = []
         self._scheduler: subprocess.Popen[str] | None = None
         self._key: dict[str, str] = {}

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from itertools import pairwise
 
 MASK = "***"
@@ -15,6 +16,7 @@ _JSON_PAIR = re.compile(r'"(?P<name>[\w.-]+)"\s*:\s*"(?P<secret>(?:[^"\\]|\\.)+)
 _SHORTEST = 6
 
 
+@lru_cache(maxsize=4096)  # every node has the same names
 def _is_secret(name: str) -> bool:
     return bool(_NAME.search(name)) and not _HARMLESS.search(name)
 
@@ -23,7 +25,7 @@ class Secrets:
     """Learns the secret values of environments and commands, and masks them wherever they turn up."""
 
     def __init__(self) -> None:
-        self._values: list[str] = []
+        self._values: dict[int, set[str]] = {}  # by length
 
     def learn(self, env: Mapping[str, str], argv: Sequence[str] = ()) -> None:
         found = [value for name, value in env.items() if _is_secret(name)]
@@ -31,12 +33,16 @@ class Secrets:
         for text in (*env.values(), *argv):
             found += [match["secret"] for match in _embedded(text)]
         # Output is masked line by line, and a key may have several.
-        lines = {line for value in found for line in value.splitlines() if len(line) >= _SHORTEST}
-        self._values = sorted(lines.union(self._values), key=len, reverse=True)
+        for line in (line for value in found for line in value.splitlines() if len(line) >= _SHORTEST):
+            self._values.setdefault(len(line), set()).add(line)
 
     def hide(self, text: str) -> str:
-        for value in self._values:
-            text = text.replace(value, MASK)
+        for length in sorted(self._values, reverse=True):
+            values = self._values[length]
+            if len(values) > len(text):  # a key for each of thousands of nodes
+                values = values.intersection(text[start : start + length] for start in range(len(text) - length + 1))
+            for value in sorted(values):
+                text = text.replace(value, MASK)
         return text
 
     def hide_env(self, env: Mapping[str, str]) -> dict[str, str]:
@@ -56,6 +62,8 @@ class Secrets:
 
 
 def _embedded(text: str) -> list[re.Match[str]]:
+    if ":" not in text:
+        return []
     return [*_URL_PASSWORD.finditer(text), *(pair for pair in _JSON_PAIR.finditer(text) if _is_secret(pair["name"]))]
 
 

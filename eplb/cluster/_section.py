@@ -9,13 +9,18 @@ from typing import Any, NoReturn
 import yaml
 
 from eplb.core import FormatError
-from eplb.formats import read_content
+from eplb.formats import parse_yaml, read_content
 
-_LARGEST_FILE = 1 << 20
+_LARGEST_FILE = 4 << 20
+_MOST_UNKNOWN_KEYS = 20
 
 
-class _TextLoader(yaml.SafeLoader):
+class _TextLoader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
     """YAML 1.1 turns `010` into 8, `1.10` into 1.1 and `off` into false, which would change a variable's value."""
+
+    def __init__(self, stream: str) -> None:
+        super().__init__(stream)
+        self._flattened: set[yaml.MappingNode] = set()
 
     def construct_spelled(self, node: yaml.ScalarNode) -> Any:
         if node.value.lower() in ("true", "false"):
@@ -28,20 +33,18 @@ class _TextLoader(yaml.SafeLoader):
                 continue
         return node.value
 
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        # Once only: afterwards the node also holds the merged keys, which its own may repeat.
+        if node in self._flattened:
+            return
+        self._flattened.add(node)
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
                 if key.value in seen:
                     raise yaml.MarkedYAMLError(problem=f"the key {key.value} is repeated", problem_mark=key.start_mark)
                 seen.add(key.value)
-        return node
-
-    def flatten_mapping(self, node: yaml.MappingNode) -> None:
         super().flatten_mapping(node)
-        # Merges of merges repeat their entries, and would double at each level.
-        node.value = list({id(pair): pair for pair in node.value[::-1]}.values())[::-1]
 
 
 for _tag in ("bool", "int", "float", "timestamp", "value"):
@@ -66,14 +69,7 @@ class Section:
     def read(cls, path: Path) -> tuple["Section", list[str]]:
         """The file, and those of its top-level keys that define an anchor."""
         text = read_text(path)
-        try:
-            value = yaml.load(text, _TextLoader)
-        except yaml.MarkedYAMLError as error:
-            # Not the error's own text: it quotes the line, which may hold a secret.
-            line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-            raise FormatError(f"its YAML is invalid{line}: {error.problem}.") from None
-        except (yaml.YAMLError, RecursionError, ValueError, AttributeError):
-            raise FormatError("its YAML holds a control character or a wrong tag, or is nested too deeply.") from None
+        value = parse_yaml(text, _TextLoader)
         if not isinstance(value, dict):
             raise FormatError("it holds no keys. Write KEY: VALUE on each line.")
         return cls(value), re.findall(r"""^ *["']?([\w.-]+)["']? *:\s*&""", text, re.MULTILINE)
@@ -145,11 +141,13 @@ class Section:
 
     def unknown_keys(self, known: Iterable[str]) -> list[str]:
         """A message for each key that nothing reads."""
-        known, messages = list(known), []
-        for key, section in self.entries().items():
-            if key not in known:
-                near = difflib.get_close_matches(key, known, 1)
-                messages.append(f"{section.path}: unknown key.{f' Is it meant to be {near[0]}?' if near else ''}")
+        known, messages = dict.fromkeys(known), []
+        unknown = [str(key) for key in self._mapping() if str(key) not in known]
+        for key in unknown[:_MOST_UNKNOWN_KEYS]:
+            near = difflib.get_close_matches(key[:80], known, 1)
+            messages.append(f"{self.get(key).path}: unknown key.{f' Is it meant to be {near[0]}?' if near else ''}")
+        if more := len(unknown[_MOST_UNKNOWN_KEYS:]):
+            messages.append(f"{self.path or 'the file'}: {more} more unknown keys.")
         return messages
 
     def _mapping(self) -> dict[Any, Any]:

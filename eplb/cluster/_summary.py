@@ -29,7 +29,7 @@ def summarise(deployment: Rollout, secrets: Secrets, only: int | None = None) ->
 
     cluster, nodes = deployment.cluster, []
     for index in range(cluster.nodes) if only is None else [only]:
-        own = [server for server in deployment.servers if server.program.node == index]
+        own = deployment.by_node[index]
         servers = [
             {
                 "name": server.program.name,
@@ -41,7 +41,7 @@ def summarise(deployment: Rollout, secrets: Secrets, only: int | None = None) ->
             }
             for server in own
         ]
-        node = {"index": index, "host": deployment.hosts[index], "role": cluster.role(index)}
+        node = {"index": index, "host": deployment.hosts[index], "role": cluster.role_of[index]}
         nodes.append(node | {key: value for key, value in servers[0].items() if key != "name"} | {"servers": servers})
     jobs = {
         instance[0].job: sorted({server.program.node for server in instance})
@@ -76,7 +76,9 @@ def process_lines(summary: dict[str, Any]) -> Iterator[str]:
         notes = [node["role"], *["headless"] * node["headless"], *[f"job {node['job']}"] * bool(node["job"])]
         yield f"\nnode {node['index']} at {node['host']}: {', '.join(notes)}"
         servers = node["servers"]
-        common = {name: value for name, value in node["env"].items() if all(s["env"][name] == value for s in servers)}
+        common = {
+            name: value for name, value in node["env"].items() if all(s["env"].get(name) == value for s in servers)
+        }
         yield from (f"  {name}={shlex.quote(value)}" for name, value in common.items())
         for server in servers:
             own = [f"{name}={shlex.quote(value)}" for name, value in server["env"].items() if name not in common]

@@ -10,6 +10,7 @@ from eplb.core import FormatError
 _REFERENCE = re.compile(r"\$(?:(?P<dollar>\$)|(?P<bare>[A-Za-z_]\w*)|\{(?P<braced>[^{}]*)\})", re.ASCII)
 _LONGEST_VALUE = 1 << 17  # Linux takes no longer argument or variable
 _DEEPEST = 32
+_MOST_CHARACTERS, _MOST_REFERENCES = 1 << 26, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -19,14 +20,30 @@ class Unknown:
     emptied: bool  # replaced by nothing, as a shell would; otherwise left standing, and the node cannot start
 
 
+class Allowance:
+    """What the variables of all servers together may come to. A small file can repeat a long value on every node."""
+
+    def __init__(self) -> None:
+        self._characters = self._references = 0
+
+    def spend(self, path: str, characters: int, references: int) -> None:
+        self._characters += characters
+        self._references += references
+        if self._characters > _MOST_CHARACTERS or self._references > _MOST_REFERENCES:
+            raise FormatError(
+                f"{path}: over all servers, the commands and variables come to more than {_MOST_CHARACTERS >> 20} MiB "
+                f"or use variables more than {_MOST_REFERENCES:,} times. Repeat less."
+            )
+
+
 class Scope:
     """Names in layers, the first one winning, with the launcher's own environment last.
 
     A value that names itself means the next layer's, as in `PATH: /opt/bin:$PATH`.
     """
 
-    def __init__(self, *layers: Mapping[str, str], paths: Mapping[str, str]) -> None:
-        self._layers, self._paths = layers, paths
+    def __init__(self, *layers: Mapping[str, str], paths: Mapping[str, str], allowance: Allowance) -> None:
+        self._layers, self._paths, self._allowance = layers, paths, allowance
         self._values: dict[tuple[int, str], str] = {}
         self._open: list[tuple[int, str]] = []
         self.unknown: list[Unknown] = []
@@ -44,18 +61,35 @@ class Scope:
         return os.environ.get(name)
 
     def expand(self, text: str, path: str) -> str:
-        def fill(reference: re.Match[str]) -> str:
-            if reference["dollar"]:
-                return "$"
-            name = reference["bare"] or reference["braced"]
-            if (value := self.value(name)) is not None:
-                return value
-            if self._open and self._open[-1][1] == name:
-                return ""
-            emptied = bool(self._open and reference["bare"])
-            self.unknown.append(Unknown(name, path, emptied))
-            return "" if emptied else reference[0]
+        length = len(text)
 
-        if len(self._open) > _DEEPEST or len(filled := _REFERENCE.sub(fill, text)) > _LONGEST_VALUE:
-            raise FormatError(f"{path}: its variables nest too deeply or give more than {_LONGEST_VALUE} characters.")
-        return filled
+        def check() -> None:
+            if len(self._open) > _DEEPEST or length > _LONGEST_VALUE:
+                raise FormatError(
+                    f"{path}: its variables nest too deeply or give more than {_LONGEST_VALUE} characters."
+                )
+
+        def fill(reference: re.Match[str]) -> str:
+            # Counted as it grows, since the whole could be gigabytes.
+            nonlocal length
+            value = self._referred(reference, path)
+            length += len(value) - len(reference[0])
+            self._allowance.spend(path, len(value), 1)
+            check()
+            return value
+
+        check()
+        self._allowance.spend(path, length, 0)
+        return _REFERENCE.sub(fill, text) if "$" in text else text
+
+    def _referred(self, reference: re.Match[str], path: str) -> str:
+        if reference["dollar"]:
+            return "$"
+        name = reference["bare"] or reference["braced"]
+        if (value := self.value(name)) is not None:
+            return value
+        if self._open and self._open[-1][1] == name:
+            return ""
+        emptied = bool(self._open and reference["bare"])
+        self.unknown.append(Unknown(name, path, emptied))
+        return "" if emptied else reference[0]

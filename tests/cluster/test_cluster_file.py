@@ -1,5 +1,4 @@
 import json
-import os
 import socket
 from pathlib import Path
 
@@ -11,13 +10,14 @@ from eplb import EplbError
 from eplb.cluster._hosts import identify, look_up
 
 HOSTS = "node-a,node-b,node-c,node-d"
+pytestmark = pytest.mark.usefixtures("off_the_network")
 FIXTURE = Path(__file__).parent / "fixtures" / "cluster-v1.yaml"
 
 
 def vllm(size=1, local=None, start=0, tp=8, extra=""):
     command = f"vllm serve org/model --enable-expert-parallel -tp {tp} --data-parallel-size {size} {extra}"
     if local is not None:
-        command += f" --data-parallel-size-local {local} --data-parallel-start-rank {start}"
+        command += f" --data-parallel-size-local {local}" + f" --data-parallel-start-rank {start}" * bool(start)
         command += " --data-parallel-address $MASTER_IP"
     return command + (" --headless" if start else " --port $SERVER_PORT")
 
@@ -30,27 +30,6 @@ def additional(config, flag="--additional-config"):
     return vllm(extra=f"{flag} '{json.dumps(config)}'")
 
 
-@pytest.fixture(autouse=True)
-def off_the_network(monkeypatch):
-    def refuse(*args, **kwargs):
-        raise AssertionError("checking a file must not use the network")
-
-    for name in ("socket", "gethostbyname", "getaddrinfo"):
-        monkeypatch.setattr(socket, name, refuse)
-    for name in [name for name in os.environ if name.startswith(("LWS_", "CONFIG_", "DYNAMIC_EPLB"))]:
-        monkeypatch.delenv(name)
-
-
-@pytest.fixture
-def check(cli):
-    def run(*args):
-        status, out, err = cli("launch", *args, "--check", "--json")
-        assert status == 0, err
-        return json.loads(out)
-
-    return run
-
-
 @pytest.fixture
 def external(tmp_path):
     """Schema C: one prefill rank, and four decode ranks on two nodes."""
@@ -58,6 +37,7 @@ def external(tmp_path):
     def write(**changes):
         arguments = ["--port", "$SERVER_PORT", "-dp", "${DP_SIZE}", "--data-parallel-rank", "${DP_RANK}"]
         arguments += ["--data-parallel-address", "${DP_ADDRESS}", "-tp", "${TP_SIZE}", "--enable-expert-parallel"]
+        lone = arguments[:4] + arguments[6:]
         envs = {"SERVER_PORT": "${PORT}", "ASCEND_RT_VISIBLE_DEVICES": "${VISIBLE_DEVICES}"}
         base = {"port_start": 7100, "dp_rpc_port": 12321}
         decode = base | {"dp_size": 4, "dp_size_local": 2, "tp_size": 2, "dp_address": "${NODE_1_IP}"}
@@ -71,7 +51,8 @@ def external(tmp_path):
                 decode,
                 decode | {"dp_rank_start": 2} | changes,
             ],
-            "templates": [{"envs": envs, "server_cmd_template": arguments}] * 3,
+            # vLLM refuses a DP rank where there is only one.
+            "templates": [{"envs": envs, "server_cmd_template": words} for words in (lone, arguments, arguments)],
             "eplb": None,
         }
         (path := tmp_path / "external.yaml").write_text(yaml.safe_dump(document))
@@ -242,7 +223,7 @@ def test_keys_outside_eplb_config_are_blamed_on_their_node_alone(check, cli, tmp
         ({"benchmarks": {"perf": {"baseline": "fast"}}}, "benchmarks.perf.baseline: expected a number"),
         ({"special_dependencies": {"--index-url": 1}}, "special_dependencies.--index-url: expected a package"),
         ({"eplb": {"prot": 1}}, "eplb.prot: unknown key. Is it meant to be port?"),
-        ({"eplb": {"version": 2}}, "eplb.version: it is 2, and this eplb reads up to 1"),
+        ({"eplb": {"version": 3}}, "eplb.version: it is 3, and this eplb reads up to 2"),
         ({"kv_pool": {"type": "redis"}}, "kv_pool.type: expected one of mooncake, memcache"),
     ],
 )

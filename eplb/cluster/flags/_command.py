@@ -1,9 +1,11 @@
 """What the flags of a server's command say about it. vLLM, SGLang and torchrun are understood."""
 
+import json
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import zip_longest
-from pathlib import PurePath
+from typing import Any
 
 _ALIASES = {
     "-tp": "--tensor-parallel-size", "--tp": "--tensor-parallel-size", "--tp-size": "--tensor-parallel-size",
@@ -12,6 +14,10 @@ _ALIASES = {
     "-pcp": "--prefill-context-parallel-size", "-ep": "--enable-expert-parallel",
     "-dpl": "--data-parallel-size-local", "-dpr": "--data-parallel-start-rank", "-dpn": "--data-parallel-rank",
     "-dpa": "--data-parallel-address", "-dpp": "--data-parallel-rpc-port", "-dpb": "--data-parallel-backend",
+    "-dph": "--data-parallel-hybrid-lb", "-dpe": "--data-parallel-external-lb",
+    "-dpm": "--data-parallel-multi-port-external-lb", "-asc": "--api-server-count", "-q": "--quantization",
+    "-n": "--nnodes", "-r": "--node-rank", "--pp": "--pipeline-parallel-size", "--nccl-init-addr": "--dist-init-addr",
+    "--ep": "--ep-size", "--expert-parallel-size": "--ep-size", "--attention-data-parallel-size": "--attn-dp-size",
 }  # fmt: skip
 _DEFAULT_PORTS = {"vllm": "8000", "sglang": "30000"}
 
@@ -29,13 +35,52 @@ class Share:
 class CommandLine:
     def __init__(self, argv: list[str]) -> None:
         self.argv = argv
-        self.engine = _engine(argv)
-        self.flags: dict[str, str] = {}
-        for word, following in zip_longest(argv, argv[1:], fillvalue="--"):
-            if word.startswith("-"):
-                name, equals, value = word.partition("=")
-                name = name.replace("_", "-")
-                self.flags[_ALIASES.get(name, name)] = value if equals or following.startswith("--") else following
+        self.engine, start = _engine(argv)
+        self.program = argv[start].rpartition("/")[2]
+        self.flags: dict[str, str] = {}  # by their full names
+        self.spelled: dict[str, None] = {}  # the long flags as they were written
+        self._places: dict[str, int] = {}
+        self._dotted: dict[str, dict[str, str]] = {}  # vLLM's --flag.key.inner VALUE
+        self._parsed: dict[str, dict[str, Any] | None] = {}
+        for place, (word, following) in enumerate(zip_longest(argv, argv[1:], fillvalue="--")):
+            if place < start or not word.startswith("-"):
+                continue
+            name, equals, value = word.partition("=")
+            name, dot, keys = name.partition(".")
+            name, value = name.replace("_", "-"), value if equals or following.startswith("--") else following
+            if name.startswith("--"):
+                self.spelled[name] = None
+            if self.engine == "vllm" or name not in ("-n", "-r"):  # torchrun's -r is another flag
+                name = _ALIASES.get(name, name)
+            if dot:
+                self._dotted.setdefault(name, {})[keys] = value
+            else:
+                self.flags[name], self._places[name] = value, place
+
+    def has(self, switch: str) -> bool:
+        """Of `--x` and `--no-x`, the later one counts."""
+        return self._places.get(switch, -1) > self._places.get(f"--no-{switch[2:]}", -1)
+
+    def setting(self, flag: str) -> str:
+        """A flag's value for a message."""
+        if flag.startswith("--enable-"):
+            return "set" if self.has(flag) else "unset"
+        return self.flags.get(flag, "unset")
+
+    def dotted(self, flag: str) -> bool:
+        return flag in self._dotted
+
+    def json(self, flag: str) -> dict[str, Any] | None:
+        """The object that `flag` gives, which is empty without the flag. None if the text is no JSON object."""
+        if flag not in self._parsed:
+            value = _nested(self._dotted[flag]) if self.dotted(flag) else _loaded(self.flags.get(flag, "{}"))
+            self._parsed[flag] = value if isinstance(value, dict) else None
+        return self._parsed[flag]
+
+    def with_value(self, flag: str, value: str) -> list[str]:
+        if (place := self._places.get(flag)) is None:
+            return [*self.argv, flag, value]
+        return [*self.argv[:place], flag, value, *self.argv[place + (1 if "=" in self.argv[place] else 2) :]]
 
     @property
     def headless(self) -> bool:
@@ -53,7 +98,7 @@ class CommandLine:
     @property
     def expert_parallel(self) -> bool:
         """Of a program that we do not know, assume so."""
-        return self.engine != "vllm" or "--enable-expert-parallel" in self.flags
+        return self.engine != "vllm" or self.has("--enable-expert-parallel")
 
     def number(self, flag: str, default: int | None = 1) -> int | None:
         """None when the value is no count, as with an unknown variable or `--nproc-per-node gpu`."""
@@ -61,7 +106,14 @@ class CommandLine:
             return default
         return int(self.flags[flag]) if self.flags[flag].isdecimal() and len(self.flags[flag]) < 7 else None
 
-    @property
+    def above_one(self, flag: str) -> bool:
+        return (self.number(flag) or 0) > 1
+
+    def product(self, *axes: str) -> int:
+        """Of the parallel sizes along `axes`; 0 when one is no count."""
+        return math.prod(self.number(f"--{axis}-parallel-size") or 0 for axis in axes)
+
+    @cached_property
     def share(self) -> Share | None:
         """None when the command does not say."""
         nodes, size = self.number("--nnodes"), self.number("--data-parallel-size")
@@ -89,7 +141,7 @@ class CommandLine:
         axes = ["tensor", "pipeline", "prefill-context"]
         if share.unit == "node rank" and "--enable-dp-attention" not in self.flags:
             axes.append("data")
-        width = math.prod(self.number(f"--{axis}-parallel-size") or 0 for axis in axes)
+        width = self.product(*axes)
         if not (width and share.total):
             return None
         return width * share.count if share.unit == "DP rank" else -(-width // share.total)
@@ -103,14 +155,36 @@ class CommandLine:
         return self.flags.get("--rdzv-backend", "static") != "static"
 
 
-def _engine(argv: list[str]) -> str | None:
+def _loaded(text: str) -> Any:
+    """The text itself if it is not JSON."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _nested(values: dict[str, str]) -> dict[str, Any]:
+    whole: dict[str, Any] = {}
+    for path, text in values.items():
+        *parents, key = path.split(".", 8)
+        inner = whole
+        for parent in parents:
+            if not isinstance(inner.get(parent), dict):
+                inner[parent] = {}
+            inner = inner[parent]
+        inner[key] = _loaded(text)
+    return whole
+
+
+def _engine(argv: list[str]) -> tuple[str | None, int]:
+    """The engine, and the place of the word that names it."""
     # Up to the first long flag, so that wrappers such as `env`, `numactl -N 0` and `python -m` are seen through.
-    for word in argv:
-        name = PurePath(word).name
+    for place, word in enumerate(argv):
+        name = word.rpartition("/")[2]
         if word.startswith("--"):
             break
         if name in ("torchrun", "torch.distributed.run"):
-            return "torchrun"
+            return "torchrun", place
         if name in ("vllm", "sglang") or name.startswith(("vllm.entrypoints", "sglang.launch_server")):
-            return name.partition(".")[0]
-    return None
+            return name.partition(".")[0], place
+    return None, 0

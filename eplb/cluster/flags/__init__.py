@@ -1,0 +1,47 @@
+"""What a server's command says, and what its engine would refuse or ignore in it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from eplb.cluster.flags import _ascend, _plugin, _sglang, _vllm
+from eplb.cluster.flags._command import CommandLine, Share
+from eplb.cluster.flags._plugin import PLUGIN_FORMS, switch_on
+
+__all__ = ["PLUGIN_FORMS", "CommandLine", "Share", "command_mistakes", "pair_mistakes", "switch_on"]
+
+
+def _marked(causes: Iterator[str], version: str) -> Iterator[str]:
+    return (f"{cause} [{version}]" for cause in causes)
+
+
+def command_mistakes(command: CommandLine, env: Mapping[str, str]) -> Iterator[str]:
+    """`env` is all that the server will see."""
+    # A config file may hold the flags that seem to be missing, and checking opens no other file.
+    if "--config" not in command.flags:
+        if command.engine == "vllm":
+            yield from _marked(_vllm.mistakes(command), _vllm.VERSION)
+        if command.engine == "sglang":
+            yield from _marked(_sglang.mistakes(command), _sglang.VERSION)
+        yield from _plugin.mistakes(command, env)
+    yield from _marked(_ascend.mistakes(command, env), _ascend.VERSION)
+
+
+def pair_mistakes(leader: CommandLine, other: CommandLine, leaders_node: int) -> Iterator[str]:
+    """What is wrong with `other`, as a member of the instance that `leader` leads."""
+    same: Sequence[str] = {"vllm": _vllm.SAME, "sglang": _sglang.SAME}.get(other.engine or "", ())
+    where = f"node {leaders_node}, in the same instance"
+    for flag in (*_SAME_EVERYWHERE, *same) if other.share else ():
+        own, leading = other.setting(flag), leader.setting(flag)
+        if own != leading and {own, leading} != {"1", "unset"}:
+            yield f"{flag} is {own}, but {leading} on {where}."
+    if _ascend.configs_differ(leader, other):
+        yield f"its eplb_config differs from that of {where}."
+    if leader.engine == other.engine == "vllm":
+        if leader.json("--eplb-config") != other.json("--eplb-config"):
+            yield f"its --eplb-config differs from that of {where}."
+        yield from _marked(_vllm.follower_mistakes(leader, other, leaders_node), _vllm.VERSION)
+
+
+_SAME_EVERYWHERE = (
+    *("--data-parallel-size", "--tensor-parallel-size", "--pipeline-parallel-size", "--nnodes"),
+    *("--data-parallel-rpc-port", "--master-port"),
+)

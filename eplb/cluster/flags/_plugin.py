@@ -1,0 +1,84 @@
+"""Switching eplb's plug-in on in a server, and what the plug-in would refuse at start-up."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+from importlib.util import find_spec
+
+from eplb.cluster.flags import _ascend, _sglang
+from eplb.cluster.flags._command import CommandLine
+
+# The values of `eplb.plugin`, and of EPLB_PLUGIN.
+PLUGIN_FORMS = {"runtime": "runtime", "planner": "1"}
+_ASCEND_VARIABLES = ("ASCEND_", "VLLM_ASCEND_", "PYTORCH_NPU_", "DYNAMIC_EPLB", "HCCL_BUFFSIZE", "HCCL_OP_")
+_FOR_AN_EMBEDDED_SCHEDULER = ("RECORD", "OBSERVE_ONLY", "OPTIONS", "STATE", "METRICS_PORT")
+
+
+@cache
+def _ascend_is_installed() -> bool:
+    return find_spec("vllm_ascend") is not None
+
+
+def _on_ascend(command: CommandLine, variables: Iterable[str]) -> bool:
+    """vllm-ascend is started as `vllm serve` too, so it shows only in its settings, or on the node itself."""
+    return command.engine == "vllm" and (
+        bool(_ascend.eplb_config(command))
+        or command.flags.get("--quantization") == "ascend"
+        or any(name.startswith(_ASCEND_VARIABLES) for name in variables)
+        or _ascend_is_installed()
+    )
+
+
+def switch_on(form: str, command: CommandLine, variables: Iterable[str]) -> tuple[list[str], dict[str, str]]:
+    """The command and the added variables with which the plug-in runs. Other programs are left as they are."""
+    splits_experts = {"vllm": command.expert_parallel, "sglang": _sglang.expert_ranks(command) != 1}
+    if not splits_experts.get(command.engine or ""):
+        return command.argv, {}
+    added = {"EPLB_PLUGIN": PLUGIN_FORMS[form]}
+    if not _on_ascend(command, variables):
+        return command.argv + ["--enable-eplb"] * (not command.has("--enable-eplb")), added
+    added["DYNAMIC_EPLB"] = "true"
+    config = command.json(_ascend.FLAG)
+    # A broken config has its own warning.
+    if config is None or not isinstance(config.get("eplb_config", {}), dict) or _ascend.switch(command):
+        return command.argv, added
+    if command.dotted(_ascend.FLAG):
+        return [*command.argv, f"{_ascend.FLAG}.eplb_config.dynamic_eplb", "true"], added
+    config = config | {"eplb_config": _ascend.eplb_config(command) | {"dynamic_eplb": True}}
+    return command.with_value(_ascend.FLAG, json.dumps(config)), added
+
+
+def mistakes(command: CommandLine, env: Mapping[str, str]) -> Iterator[str]:
+    form = env.get("EPLB_PLUGIN", "")
+    if command.engine not in ("vllm", "sglang") or form in ("", "0"):
+        return
+    if form not in PLUGIN_FORMS.values():
+        yield f"EPLB_PLUGIN is {form!r:.40}, so eplb stays off. Set it to runtime, or to 1 for the planner alone."
+    elif not (command.has("--enable-eplb") or _ascend.switch(command)):
+        needed = "dynamic_eplb in its eplb_config" if _on_ascend(command, env) else "--enable-eplb"
+        yield f"EPLB_PLUGIN={form} needs {needed}."
+    if form != "runtime":
+        return
+    for what in _refused(command):
+        yield f"eplb's runtime cannot run with {what}. Drop that, or use the planner alone."
+    for name in _FOR_AN_EMBEDDED_SCHEDULER if env.get("EPLB_SCHEDULER") else ():
+        if env.get(f"EPLB_{name}"):
+            flag = f"--{name.lower().replace('_', '-')}"
+            yield f"EPLB_{name} is for an embedded scheduler, but this one is shared. Put {flag} in eplb.args."
+
+
+def _refused(command: CommandLine) -> Iterator[str]:
+    if command.engine == "vllm":
+        yield from filter(command.has, ("--enable-elastic-ep", "--enable-fault-tolerance"))
+        if _ascend.eplb_config(command).get("expert_map_record_path"):
+            yield "expert_map_record_path"
+        if (command.json(_ascend.FLAG) or {}).get("mix_placement"):
+            yield "mix_placement"
+        return
+    if "--elastic-ep-backend" in command.flags:
+        yield "--elastic-ep-backend"
+    refused = {"--ep-dispatch-algorithm": ("lp",), "--expert-distribution-recorder-mode": ("per_token", "stat_approx")}
+    yield from (f"{flag} {command.flags[flag]}" for flag in refused if command.flags.get(flag) in refused[flag])
+    ep, tp = _sglang.expert_ranks(command), command.number("--tensor-parallel-size")
+    if ep and tp and 1 < ep < tp:
+        yield f"--ep-size {ep} below --tp-size {tp}"

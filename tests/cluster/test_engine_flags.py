@@ -1,0 +1,168 @@
+"""`eplb launch --check` on the engines' own EPLB and data-parallel flags, and on the plug-in."""
+
+import json
+import re
+import zipfile
+from pathlib import Path
+
+import pytest
+from cluster_files import write_cluster
+from engine_wheels import VERSIONS, wheel
+
+from eplb.cluster.flags import _ascend, _names, _sglang, _vllm
+
+VLLM, EP = "vllm serve m -tp 8", "vllm serve m -tp 8 -ep"
+EPLB = f"{EP} --enable-eplb"
+SGLANG = "python -m sglang.launch_server --model-path m --tp 8"
+DP = "vllm serve m -ep -tp 8 -dp 2 -dpa $MASTER_IP"
+NODES = "serve m -tp 8 -pp 2 --nnodes 2 --master-addr $MASTER_IP --node-rank $NODE_INDEX"
+SPANNING = f"{SGLANG} --nnodes 2 --node-rank $NODE_INDEX --dist-init-addr $MASTER_IP:5000"
+
+
+def ascend(command=EP, **keys):
+    return f"{command} --additional-config '{json.dumps({'eplb_config': keys})}'"
+
+
+def with_env(command, **envs):
+    return {"server_cmd": command, "envs": envs}
+
+
+MISTAKES = [
+    ([f"""{EP} --eplb-config '{{"num_redundant_experts": 16}}'"""], "refused without --enable-eplb"),
+    ([f"{EP} --eplb-config.num_redundant_experts=16"], "refused without --enable-eplb"),
+    ([f"{EPLB} --no-enable-eplb --eplb_config.num_redundant_experts 16"], "refused without --enable-eplb"),
+    ([f"{EP} --eplb-config.window_size 10"], "does nothing without --enable-eplb"),
+    ([f"{EPLB} --num-redundant-experts 16"], "Write --eplb-config.num_redundant_experts. [vLLM 0.33.0]"),
+    ([f"{EPLB} --eplb-window-size=16"], "Write --eplb-config.window_size"),
+    ([f"{EPLB} --eplb-algorithm deepseek"], "there is no --eplb-algorithm"),
+    ([f"{EP} --data-parallel-local-size 1"], "there is no --data-parallel-local-size"),
+    (["vllm serve m --tp-size 8"], "Write -tp or --tensor-parallel-size"),
+    ([f"{EPLB} --eplb-config.windows_size 1"], "meant to be window_size?"),
+    ([f"{EPLB} --eplb-config.step_interval 0"], "step_interval cannot be 0"),
+    ([f"{EPLB} --eplb-config.use_async maybe"], 'use_async cannot be "maybe"'),
+    ([f"{EPLB} --eplb-config.communicator pynccl"], "needs use_async false"),
+    ([f"{EPLB} --eplb-config '{{}}' --eplb-config.window_size 1"], "the JSON is dropped"),
+    ([f"{VLLM} --enable-eplb"], "needs --enable-expert-parallel"),
+    (["vllm serve m -pp 8 -ep --enable-eplb"], "needs several ranks"),
+    ([f"{EP} --enable-elastic-ep"], "needs --enable-eplb"),
+    (["vllm serve m -tp 4 -pp 2 -ep --enable-eplb --enable-elastic-ep"], "refused with pipeline"),
+    ([f"{EP} -dpn 0"], "needs a --data-parallel-size above 1"),
+    (["vllm serve m -tp 4 -dp 2 -dpe"], "external-lb needs --data-parallel-rank"),
+    (["vllm serve m -tp 4 -dp 2 -dph"], "hybrid-lb needs --data-parallel-size-local"),
+    (["vllm serve m -tp 4 -dp 2 -dpm"], "size-local of 2 or more"),
+    (["vllm serve m -tp 4 -dp 2 --enable-fault-tolerance"], "needs --data-parallel-external-lb"),
+    ([f"{DP} -dpn $NODE_INDEX -dpr $NODE_INDEX"] * 2, "different ways to share out requests"),
+    ([f"{DP} -dpn $NODE_INDEX -dpl 2"] * 2, "runs one DP rank"),
+    ([f"{DP} -dpl 1 -dpr 0", f"{DP} -dpl 1 -dpr 1 --headless"], "Drop --data-parallel-start-rank on node 0"),
+    ([f"{DP} -dpl 1 -dph", f"{DP} -dpl 1 -dpr 1 --headless"], "Drop --data-parallel-hybrid-lb on node 0"),
+    ([f"{DP} -dpl 1", f"{DP} -dpl 1 -dpr 1"], "this server needs --headless"),
+    ([f"{DP} -dpl 1", f"{DP} -dpl 1 -dpr 1 --headless -asc 2"], "--api-server-count is refused with --headless"),
+    ([f"{DP} -dpl 1 --enable-eplb", f"{DP} -dpl 1 -dpr 1 --headless"], "--enable-eplb is unset, but set on node 0"),
+    (
+        [f"{DP} -dpl 1 --enable-eplb --eplb-config.window_size 9", f"{DP} -dpl 1 -dpr 1 --headless --enable-eplb"],
+        "its --eplb-config differs",
+    ),
+    ([f"vllm {NODES}"] * 2, "this server needs --headless"),
+    ([f"vllm {NODES} -dpb ray{end}" for end in ("", " --headless")], "needs --data-parallel-backend mp"),
+    (
+        [f"python -m vllm.entrypoints.openai.api_server {NODES}{end}" for end in ("", " --headless")],
+        "ignores --headless",
+    ),
+    ([ascend(expert_map_record_path="m.json")], "needs EXPERT_MAP_RECORD: true in envs. [vllm-ascend 0.23.0]"),
+    ([with_env(ascend(expert_map_record_path="m.json"), EXPERT_MAP_RECORD=1)], "needs EXPERT_MAP_RECORD"),
+    ([f"{EP} --additional-config.eplb_config.dynamic_eplb true"], "needs DYNAMIC_EPLB"),
+    ([ascend(expert_map_path="m.yaml")], "must name a .json file"),
+    ([ascend(num_redundant_experts=8)], "does nothing without dynamic_eplb"),
+    ([with_env(ascend(EPLB, dynamic_eplb=True), DYNAMIC_EPLB=True)], "refused on an NPU"),
+    ([f"{SPANNING} --dp-size 2"] * 2, "Write --attn-dp-size 2, or drop --nnodes. [SGLang 0.5.23]"),
+    ([f"{SGLANG} --tp 4 --dp 2 --attn-dp-size 2"], "cannot both be above 1"),
+    ([f"{SGLANG} --dp 3 --enable-dp-attention"], "3 groups of DP attention do not divide"),
+    ([f"{SGLANG} --ep 16"], "--ep-size 16 does not divide --tp-size 8"),
+    ([f"{SGLANG} --enable-eplb"], "needs expert parallelism"),
+    ([f"{SGLANG} --ep 8 --enable-eplb --ep-dispatch-algorithm static"], "needs a --moe-a2a-backend"),
+    ([f"{SGLANG} --ep 8 --enable-eplb --eplb-algorithm deepseek_v3"], "cannot be 'deepseek_v3'"),
+    ([f"{SGLANG} --ep 8 --enable-eplb --expert-distribution-recorder-buffer-size 2000"], "2000 is above"),
+    ([f"{SGLANG} --ep 8 --ep-num-redundant-experts 8"], "get no tokens without --enable-eplb"),
+    ([f"{SGLANG} --enable-deepep-moe"], "Write --moe-a2a-backend deepep"),
+    ([f"{SGLANG} --enable-expert-parallel"], "It is vLLM's"),
+    ([f"{SPANNING} --tp 16 --ep 16", f"{SPANNING} --tp 16 --ep 8"], "--ep-size is 8, but 16 on node 0"),
+    ([with_env(EP, EPLB_PLUGIN=1)], "EPLB_PLUGIN=1 needs --enable-eplb"),
+    ([with_env(EPLB, EPLB_PLUGIN=True)], "eplb stays off"),
+    ([with_env(f"{EPLB} --enable-elastic-ep", EPLB_PLUGIN="runtime")], "cannot run with --enable-elastic-ep"),
+    ([with_env(f"{SGLANG} --ep 4 --enable-eplb", EPLB_PLUGIN="runtime")], "--ep-size 4 below --tp-size 8"),
+    ([with_env(EPLB, EPLB_PLUGIN="runtime", EPLB_SCHEDULER="a:1", EPLB_RECORD="r.npz")], "Put --record in eplb.args"),
+]
+RIGHT = [
+    [f"""nice -n 5 {EPLB} --eplb-config '{{"num_redundant_experts": "16"}}'"""],
+    [f"{EPLB} --eplb-config.use_async false --eplb-config.communicator pynccl"],
+    [f"{EPLB} --eplb-config.log_balancedness True --eplb-config.window_size 100 --dp-sync-interval 4"],
+    [f"{EP} --config more.yaml --eplb-config.num_redundant_experts 8"],
+    ["vllm serve m -tp 4 -dp 2 -dpl 2 -dpm"],
+    [f"{DP} -dpl 1", f"{DP} -dpl 1 -dpr 1 --headless"],
+    [f"{DP} -dpl 1 -dpr $NODE_INDEX -dph"] * 2,
+    [f"{DP} -dpn $NODE_INDEX"] * 2,
+    [f"vllm {NODES}", f"vllm {NODES} --headless"],
+    [with_env(ascend(expert_map_record_path="m.json", num_redundant_experts=8), EXPERT_MAP_RECORD=True)],
+    [f"{SGLANG} --moe-a2a-backend deepep --enable-eplb --ep-dispatch-algorithm static --ep-num-redundant-experts 8"],
+    [f"{SGLANG} --ep 8 --ep-num-redundant-experts 8 --init-expert-location m.json"],
+    [f"{SPANNING} --tp 16 --dp 16 --enable-dp-attention"] * 2,
+    [f"{SPANNING} --tp 16 --attn-dp-size 16"] * 2,
+]
+
+
+@pytest.mark.parametrize(("commands", "expected"), MISTAKES, ids=[expected[:40] for _, expected in MISTAKES])
+def test_what_an_engine_refuses_or_ignores_gets_a_warning_and_no_other(check, tmp_path, commands, expected):
+    warnings = check(write_cluster(tmp_path, *commands))["warnings"]
+    assert warnings and all(expected in warning for warning in warnings), warnings
+
+
+@pytest.mark.parametrize("commands", RIGHT)
+def test_what_an_engine_accepts_gets_no_warning(check, tmp_path, commands):
+    assert check(write_cluster(tmp_path, *commands))["warnings"] == []
+
+
+def test_a_version_2_file_switches_the_runtime_on_in_each_engine(check):
+    result = check(Path(__file__).parent / "fixtures" / "cluster-v2.yaml")
+    vllm, sglang, npu = result["nodes"]
+    assert result["warnings"] == []
+    assert [(node["env"]["EPLB_PLUGIN"], node["env"]["EPLB_JOB"]) for node in result["nodes"]] == [
+        ("runtime", f"instance-{index}") for index in range(3)
+    ]
+    assert vllm["command"][-1] == sglang["command"][-1] == "--enable-eplb"
+    assert npu["command"][5:] == ["-tp", "8", "--enable-expert-parallel"] and npu["env"]["DYNAMIC_EPLB"] == "true"
+    assert json.loads(npu["command"][4]) == {"enable_cpu_binding": True, "eplb_config": {"dynamic_eplb": True}}
+
+
+def test_the_plug_in_reaches_only_expert_parallel_servers_of_a_file_that_asks(check, tmp_path):
+    commands = EPLB, VLLM, SGLANG, "torchrun --nproc-per-node 8 serve.py"
+    for section, expected in ((True, None), ({"plugin": "planner"}, "1")):
+        nodes = check(write_cluster(tmp_path, *commands, eplb=section))["nodes"]
+        assert [node["env"].get("EPLB_PLUGIN") for node in nodes] == [expected, None, None, None]
+        assert tuple(" ".join(node["command"]) for node in nodes) == commands
+    [warning] = check(write_cluster(tmp_path, VLLM, eplb={"plugin": "runtime"}))["warnings"]
+    assert "the plug-in runs nowhere" in warning
+
+
+def source(engine, pattern):
+    with zipfile.ZipFile(wheel(engine)) as archive:
+        return "".join(archive.read(name).decode() for name in archive.namelist() if re.fullmatch(pattern, name))
+
+
+@pytest.mark.engines
+def test_the_flags_and_keys_are_those_of_the_engines_own_source():
+    def fields(text):
+        return set(re.findall(r"^    ([a-z]\w*): ", text, re.M))
+
+    def ours(flags):
+        return {flag for flag in flags if _names._OUR_SUBJECT.search(flag)}
+
+    assert [rules.VERSION.split()[1] for rules in (_vllm, _sglang, _ascend)] == list(VERSIONS.values())
+    flags = set(re.findall(r'"(--[\w-]+)"', source("vllm", "vllm/engine/arg_utils.py")))
+    assert ours(flags) | {"--data-parallel-supervisor-port"} == set(_vllm.KNOWN)
+    config = source("vllm", "vllm/config/parallel.py").partition("class EPLBConfig")[2].partition("\nclass ")[0]
+    assert fields(config) == set(_vllm.CONFIG_KEYS)
+    text = source("sglang", r"sglang/srt/arg_groups/fields/\w+\.py")
+    flags = {f"--{name.replace('_', '-')}" for name in fields(text)} | set(re.findall(r'"(--[\w-]+)"', text))
+    assert ours(flags) - {"--ep", "--ep-join-mode", "--ep-join-rank-offset"} == set(_sglang.KNOWN)
+    config = source("vllm_ascend", "vllm_ascend/ascend_config.py").partition("class EplbConfig")[2].partition("}")[0]
+    assert set(re.findall(r'"(\w+)":', config)) == _ascend.CONFIG_KEYS.keys() - {"load_collection_phase"}

@@ -4,8 +4,8 @@ import logging
 import resource
 import signal
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from eplb.scheduler._jobs import Jobs
@@ -94,11 +94,36 @@ def run_scheduler(args: Any) -> None:
     serve(address, key, options)
 
 
+@contextmanager
+def ending_on(*signals: signal.Signals) -> Iterator[Callable[[], None]]:
+    """The first of `signals` raises KeyboardInterrupt. Later ones are ignored, so that they cannot cut a save short.
+
+    Yields the function that starts ignoring them, for a block that ends for another reason.
+    """
+    main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.getsignal(number) for number in signals if main}
+
+    def ignore() -> None:
+        for number in previous:
+            signal.signal(number, signal.SIG_IGN)
+
+    def end(*_: object) -> None:
+        ignore()
+        raise KeyboardInterrupt
+
+    for number, handler in previous.items():
+        if handler is not signal.SIG_IGN or number is signal.SIGTERM:  # as under nohup
+            signal.signal(number, end)
+    try:
+        yield ignore
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
 def serve(address: Address, key: bytes, options: Options) -> None:
-    with ExitStack() as stack, suppress(KeyboardInterrupt):
-        if threading.current_thread() is threading.main_thread():
-            previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-            stack.callback(signal.signal, signal.SIGTERM, previous)
+    """Raises UnsavedError if a recording is lost at the end."""
+    with ending_on(signal.SIGTERM, signal.SIGINT, signal.SIGHUP), ExitStack() as stack, suppress(KeyboardInterrupt):
         daemon = stack.enter_context(Daemon(address, key, options))
         if not options.tls_cert and not daemon.address.startswith(("127.", "[::1]")):
             log.warning("other hosts can reach this scheduler, and without --tls-cert its traffic is not protected")

@@ -1,18 +1,23 @@
 """The scheduler as a child process of the engine."""
 
 import atexit
+import logging
 import os
 import secrets
 import socket
 import subprocess
 import sys
 from collections.abc import Mapping
+from contextlib import closing, suppress
 from typing import Any
 
 import numpy as np
 
-from eplb.core import InvalidArgumentError, ProtocolError, SchedulerError
+from eplb.core import EplbError, InvalidArgumentError, ProtocolError, SchedulerError
+from eplb.scheduler._flags import merge_flags
 from eplb.wire import Connection, ScheduleManager, resolve_key
+
+log = logging.getLogger("eplb.scheduler")
 
 _START_SECONDS = 300.0  # the first start on a machine compiles the planner
 _STOP_SECONDS = 30.0  # to save a recording
@@ -38,13 +43,15 @@ class EmbeddedScheduler:
             )
         self._line = line = Connection(ours)
         self._owner = os.getpid()
-        atexit.register(self.close)
+        self._closed = False
+        atexit.register(self._close_at_exit)
         try:
             line.timeout = _START_SECONDS
             line.send({"host": host, "port": port, "key": resolve_key(auth_key), "options": options})
             answer = line.recv()
         except BaseException as error:
-            self.close()
+            self._line.interrupt()
+            self._close_at_exit()
             if isinstance(error, ProtocolError):
                 raise InvalidArgumentError(f"an option of the scheduler is not plain data: {error}") from error
             if isinstance(error, OSError | EOFError):
@@ -63,22 +70,41 @@ class EmbeddedScheduler:
         return dict(ScheduleManager(self.address, self.auth_key, tls_ca=tls_ca).control("status"))
 
     def close(self) -> None:
-        atexit.unregister(self.close)
-        if os.getpid() != self._owner:
-            return  # a fork of the engine is exiting
-        self._line.interrupt()
-        self._line.close()
+        """End the scheduler. Raises SchedulerError if that lost a recording."""
+        atexit.unregister(self._close_at_exit)
+        if self._closed or os.getpid() != self._owner:  # a fork of the engine must leave it running
+            return
+        self._closed = True
+        with closing(self._line):
+            with suppress(OSError):
+                self._line.send(None)
+            try:
+                status = self._process.wait(_STOP_SECONDS)
+            except subprocess.TimeoutExpired:
+                self._process.kill()
+                self._process.wait()
+                raise SchedulerError(
+                    f"the scheduler did not end within {_STOP_SECONDS:.0f} s and was killed, so a recording may lack "
+                    "its last steps. Check the disk that it records to."
+                ) from None
+            with suppress(EOFError):
+                if status == 1 and isinstance(last_words := self._line.recv(), EplbError):
+                    raise last_words
+
+    def _close_at_exit(self) -> None:
         try:
-            self._process.wait(_STOP_SECONDS)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            self._process.wait()
+            self.close()
+        except SchedulerError as error:
+            log.error("%s", error)
 
     def __enter__(self) -> "EmbeddedScheduler":
         return self
 
-    def __exit__(self, *error: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self._close_at_exit()  # the block's own error is the one to raise
 
 
 def start_scheduler(
@@ -89,8 +115,10 @@ def start_scheduler(
     Port 0 takes a free port, and without `auth_key` a random key is made; give the result's `address` and `auth_key`
     to the ranks. `options` are the flags of `eplb scheduler` with underscores, and the keywords of `eplb.Planner`.
     """
+    given = merge_flags({}, {"auth_key": auth_key, **options})
+    auth_key = given.pop("auth_key", None)
     key = secrets.token_hex(32) if auth_key is None else resolve_key(auth_key).decode(errors="surrogateescape")
-    return EmbeddedScheduler(host, port, key, _as_in_a_file(options))
+    return EmbeddedScheduler(host, port, key, _as_in_a_file(given))
 
 
 def _as_in_a_file(value: Any) -> Any:

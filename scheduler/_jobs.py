@@ -1,22 +1,32 @@
 """All the jobs of one daemon, and what an operator can ask of them."""
 
+import logging
 import threading
 import time
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from eplb.core import FormatError, InvalidArgumentError, SchedulerError, check_layout, check_writable
+from eplb.core import EplbError, FormatError, InvalidArgumentError, SchedulerError, check_layout, check_writable
 from eplb.formats import read_layout
 from eplb.scheduler._job import Job
-from eplb.scheduler._options import Options
+from eplb.scheduler._keeper import Keeper
+from eplb.scheduler._options import Options, rank_list
 from eplb.scheduler._recorder import Recorder
 from eplb.scheduler._seats import Runner
-from eplb.scheduler._status import job_status
+from eplb.scheduler._wishes import Wishes
+
+log = logging.getLogger("eplb.scheduler")
 
 MAX_JOBS = 16
+
+
+class UnsavedError(SchedulerError):
+    """The scheduler ended, and a recording could not be saved."""
 
 
 class Jobs:
@@ -32,19 +42,60 @@ class Jobs:
             if Path(record).suffix != ".npz":
                 raise InvalidArgumentError(f"cannot record to {record}: a recording's name ends in .npz.")
             check_writable(record)
+        self.keeper = Keeper(options.state)
+        # So that status shows them before their ranks return. Any others start when they are asked for.
+        for name in sorted(self.keeper.jobs, key=lambda job: not self.keeper.jobs[job].standing)[:MAX_JOBS]:
+            self.get_or_start(name)
 
     def get_or_start(self, name: str) -> Runner:
         with self._lock:
             if name not in self.runners:
                 if len(self.runners) == MAX_JOBS:
-                    unused = next((job for job, runner in self.runners.items() if not runner.seats), None)
-                    if unused is None:
-                        raise SchedulerError(f"the scheduler is at its limit of {MAX_JOBS} jobs. Start another one.")
-                    self.runners.pop(unused).close()
+                    self._make_room()
                 options = self.options.of_job(name)
-                job = Job(name, options, warm_start=self._warm_starts.get(options.warm_start or ""))
-                self.runners[name] = Runner(job, self._recorder(name, options.record))
+                warm_start = self._warm_starts.get(options.warm_start or "")
+                job = Job(name, options, warm_start=warm_start, wishes=self._wishes(name, options))
+                self.runners[name] = Runner(job, self._recorder(name, options.record), self.keeper)
             return self.runners[name]
+
+    def _wishes(self, job: str, options: Options) -> Wishes | None:
+        if (kept := self.keeper.jobs.get(job)) is None:
+            return None
+        wishes = replace(kept.wishes, drained=tuple(sorted({*kept.wishes.drained, *options.down_ranks})))
+        orders = ["paused"] * wishes.paused + [f"rank {rank} drained" for rank in wishes.drained]
+        log.info("job %s: as before, %s", job, ", ".join([*orders, f"{len(wishes.history)} plans to roll back"]))
+        return wishes
+
+    def _make_room(self) -> None:
+        """Evict a job without ranks; if possible, one that raises no alert and that no operator has touched."""
+        now = time.monotonic()
+        unused = [name for name, runner in self.runners.items() if not runner.seats]
+        if not unused:
+            raise SchedulerError(f"the scheduler is at its limit of {MAX_JOBS} jobs. Start another one.")
+        name = min(unused, key=lambda job: (not self.runners[job].status(now)["healthy"], self._standing(job)))
+        self._stop(name)
+        if not self._standing(name):
+            try:
+                self.keeper.keep(name, None)
+            except EplbError as error:
+                log.warning("job %s: %s", name, error)
+
+    def _standing(self, job: str) -> bool:
+        return (kept := self.keeper.jobs.get(job)) is not None and kept.standing
+
+    def _stop(self, name: str) -> None:
+        try:
+            self.runners.pop(name).close()
+        except EplbError as error:
+            log.error("job %s: the end of its recording is lost: %s", name, error)
+
+    def forget(self, name: str) -> None:
+        with self._lock:
+            if name in self.runners:
+                if self.runners[name].seats:
+                    raise SchedulerError(f"job {name} still has ranks. Stop its engine first, or drop --forget.")
+                self._stop(name)
+            self.keeper.keep(name, None)
 
     def _recorder(self, job: str, record: str | None) -> Recorder | None:
         if record is None:
@@ -55,7 +106,7 @@ class Jobs:
     def status(self, only: str | None = None) -> dict[str, Any]:
         now = time.monotonic()
         runners = {name: runner for name, runner in list(self.runners.items()) if only in (None, name)}
-        jobs = {name: job_status(runner.snapshot, now) for name, runner in runners.items()}
+        jobs = {name: runner.status(now) for name, runner in runners.items()}
         totals = ("ranks_connected", "plans_committed", "experts_moved", "bytes_moved")
         return {
             **{key: sum(job[key] for job in jobs.values()) for key in totals},
@@ -65,15 +116,29 @@ class Jobs:
         }
 
     def close(self) -> None:
-        with self._lock:
-            for runner in self.runners.values():
+        """Save all recordings side by side, so that a slow or failing one costs no other."""
+        lost: list[str] = []
+
+        def close_one(runner: Runner) -> None:
+            try:
                 runner.close()
+            except Exception as error:
+                lost.append(f"job {runner.job.name}: {error if isinstance(error, EplbError) else repr(error)}")
+
+        with self._lock, closing(self.keeper):
+            threads = [threading.Thread(target=close_one, args=(runner,)) for runner in self.runners.values()]
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+        if lost:
+            raise UnsavedError(f"the end of a recording is lost. {' '.join(sorted(lost))}")
 
 
 def _read_warm_start(path: str) -> np.ndarray:
     layout = read_layout(path)
     try:
-        return check_layout(layout, int(layout.max()) + 1)
+        return check_layout(layout, int(layout.max()) + 1, allow_empty=True)
     except InvalidArgumentError as error:
         raise FormatError(f"cannot start from {path}: {error} Make one with `eplb export` or `eplb plan`.") from error
 
@@ -81,7 +146,7 @@ def _read_warm_start(path: str) -> np.ndarray:
 class Control:
     """The commands, for one connection. `scope` is the only job that its key opens, or None for all."""
 
-    EXPOSED = ("status", "pause", "resume", "rebalance", "rollback", "export")
+    EXPOSED = ("status", "pause", "resume", "rebalance", "rollback", "export", "drain", "undrain", "forget")
 
     def __init__(self, jobs: Jobs, scope: str | None) -> None:
         self._jobs, self._scope = jobs, scope
@@ -90,16 +155,27 @@ class Control:
         return self._jobs.status(self._scope if job is None else self._runner(job).job.name)
 
     def pause(self, job: str | None = None) -> Any:
-        return self._runner(job, start=True).ask(Job.pause)
+        return self._runner(job, start=True).order(Job.pause)
 
     def resume(self, job: str | None = None) -> Any:
-        return self._runner(job, start=True).ask(Job.resume)
+        return self._runner(job, start=True).order(Job.resume)
 
     def rebalance(self, job: str | None = None, dry_run: bool = False) -> Any:
-        return self._runner(job).ask(partial(Job.rebalance, dry_run=dry_run))
+        return self._runner(job).order(partial(Job.rebalance, dry_run=dry_run))
 
     def rollback(self, job: str | None = None) -> Any:
-        return self._runner(job).ask(Job.rollback)
+        return self._runner(job).order(Job.rollback)
+
+    def drain(self, ranks: list[int], job: str | None = None) -> Any:
+        return self._runner(job).order(partial(Job.drain, ranks=rank_list("the list of ranks", ranks)))
+
+    def undrain(self, ranks: list[int], job: str | None = None) -> Any:
+        return self._runner(job).order(partial(Job.undrain, ranks=rank_list("the list of ranks", ranks)))
+
+    def forget(self, job: str | None = None) -> dict[str, Any]:
+        name = self._runner(job).job.name
+        self._jobs.forget(name)
+        return {"job": name, "paused": False, "reason": "forgotten, with its pause, drains and history"}
 
     def export(self, job: str | None = None) -> dict[str, Any]:
         state = self._runner(job).snapshot
@@ -107,12 +183,15 @@ class Control:
         return {"job": state.name, "layout": window.layout, "experts": window.experts, "layout_version": window.version}
 
     def _runner(self, job: str | None, start: bool = False) -> Runner:
+        job = self._scope if job is None and self._scope in self._jobs.keeper.jobs else job
         check_scope(self._scope, job or self._scope)
         runners = {name: runner for name, runner in list(self._jobs.runners.items()) if self._scope in (None, name)}
         if job is None and len(runners) == 1:
             return next(iter(runners.values()))
         if job in runners:
             return runners[job]
+        if job in self._jobs.keeper.jobs:  # evicted, with orders that still stand
+            return self._jobs.get_or_start(str(job))
         if start and not runners and job is None:
             # So that an operator can pause before the engine starts.
             return self._jobs.get_or_start(self._scope or "default")

@@ -37,8 +37,10 @@ Conversation = Generator[int, None, bool]
 
 def bind(address: Address, what: str) -> socket.socket:
     host, port = address
-    if not (isinstance(host, str) and isinstance(port, int) and 0 <= port < 65536):
-        raise InvalidArgumentError(f"{what} cannot listen on {host!r}, port {port!r}. A port is from 0 to 65535.")
+    if not (isinstance(host, str) and isinstance(port, int) and not isinstance(port, bool) and 0 <= port < 65536):
+        raise InvalidArgumentError(
+            f"{what} cannot listen on {host!r:.60}, port {port!r:.20}. Give a host name, and a port from 0 to 65535."
+        )
     try:
         sock = socket.create_server(
             address, family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=_BACKLOG

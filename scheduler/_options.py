@@ -45,7 +45,7 @@ class Options:
     max_bytes_per_step: int | None = None
     bandwidth: float | None = None  # bytes per second, until the ranks have timed a transfer
     silent_seconds: float = 10.0
-    stalled_seconds: float = 300.0  # of stepping without a commit, while a plan is under way
+    stalled_seconds: float = 60.0  # of stepping without a commit, while a plan is under way
     state: str | None = None  # the folder that keeps the operator's orders
     verbose: bool = False
     log_format: str | None = None
@@ -86,7 +86,7 @@ class Options:
         for name, (least, most) in _RANGES.items():
             value = getattr(self, name)
             kind, word = (numbers.Real, "a number") if name in _FRACTIONAL else (numbers.Integral, "a whole number")
-            if value is not None and not (isinstance(value, kind) and least <= value <= most):
+            if value is not None and not (isinstance(value, kind) and least <= float(value) <= most):
                 span = f"of {least} or more" if most == math.inf else f"from {least} to {most}"
                 raise InvalidArgumentError(f"{name} is {value!r:.60}; expected {word} {span}.")
         for name in _TEXTS:
@@ -122,7 +122,7 @@ class Options:
     def check_shape(self, report: Report) -> None:
         (layers, experts), ranks = report.total.shape, report.layout.shape[1]
         for flag, allowed, actual, noun in (
-            ("world_size", self.world_size in (None, ranks), ranks, "ranks"),
+            ("world_size", self.world_size in (None, ranks) or report.epoch > 0, ranks, "ranks"),
             ("expert_num", self.expert_num in (None, experts), experts, "experts"),
             ("block_num", layers <= (self.block_num or layers), layers, "MoE layers"),
         ):
@@ -204,6 +204,8 @@ def _read(keywords: Mapping[Any, Any]) -> dict[str, Any]:
 
 def _pin(key: Any) -> Any:
     """JSON's keys are text, so an expert is "7", and one of a single layer "3/7"."""
-    if isinstance(key, str) and (match := re.fullmatch(r"(?:(\d{1,9})/)?(\d{1,9})", key)):
-        return (int(match[1]), int(match[2])) if match[1] else int(match[2])
-    return key
+    if not isinstance(key, str):
+        return key
+    if not (match := re.fullmatch(r"(?:(\d{1,9})/)?(\d{1,9})", key)):
+        raise InvalidArgumentError(f"pinned has the key {key!r:.60}; expected an expert, 7, or a layer and one, 3/7.")
+    return (int(match[1]), int(match[2])) if match[1] else int(match[2])

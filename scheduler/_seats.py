@@ -6,15 +6,18 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import TimeoutError as NoAnswerError
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from eplb.core import ProtocolError, SchedulerError
+from eplb.core import FormatError, ProtocolError, SchedulerError
+from eplb.scheduler._health import Circumstances, ranks_seen
 from eplb.scheduler._job import Job
+from eplb.scheduler._keeper import Keeper, Kept
 from eplb.scheduler._logs import JOB_THREAD
 from eplb.scheduler._loop import Command, Heartbeat, NewestQueue, Presence, Upload, event_key, run_job
 from eplb.scheduler._recorder import Recorder
 from eplb.scheduler._state import JobState
+from eplb.scheduler._status import job_status
 from eplb.wire import COMMAND_SECONDS, MAX_RANKS, POLL_SECONDS, Connection, TaskPayload, TaskType, preencode
 
 log = logging.getLogger("eplb.scheduler")
@@ -23,6 +26,7 @@ MAX_INSTRUCTIONS = 16  # waiting for one rank, besides its newest plan
 MAX_CONNECTIONS_PER_RANK = 8
 LEASE_SECONDS = 30.0  # a rank that has made no call for this long may be replaced
 _HANDOVER_SECONDS = 1.0  # for a dead holder's connections to be noticed
+_RETRY_SECONDS = 5.0  # after the state could not be saved
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class Claim:
     says_goodbye: bool  # release 0.1.0 does not, so its ranks are taken to have closed however they leave
 
     @classmethod
-    def from_hello(cls, hello: dict[str, Any]) -> "Claim":
+    def from_hello(cls, hello: dict[Any, Any]) -> "Claim":
         rank, ranks = hello["rank"], hello.get("ranks")
         size = ranks or MAX_RANKS
         if not (isinstance(rank, int) and isinstance(size, int) and 0 <= rank < size <= MAX_RANKS):
@@ -73,8 +77,9 @@ class InstructionQueue:
         else:
             self._items.put((object(), item))
 
-    def put_plan(self, plan: object) -> None:
-        self._items.put(("plan", plan))
+    def put_plan(self, plan: object, kind: TaskType = TaskType.UPDATE_LAYOUT) -> None:
+        """Replaces the waiting instruction of its kind."""
+        self._items.put((kind, plan))
 
     def qsize(self) -> int:
         return self._items.qsize()
@@ -124,8 +129,11 @@ class Seat:
 class Runner:
     """A job with a thread of its own, so that one job's planner never holds up another."""
 
-    def __init__(self, job: Job, recorder: Recorder | None) -> None:
-        self.job, self._recorder = job, recorder
+    def __init__(self, job: Job, recorder: Recorder | None, keeper: Keeper) -> None:
+        self.job, self._recorder, self._keeper = job, recorder, keeper
+        self._kept = keeper.jobs.get(job.name) or Kept(job.state.wishes)
+        self._retry_at = 0.0
+        self.circumstances = Circumstances(job.options, time.monotonic() if self._kept.attached else None)
         self.snapshot = job.state.snapshot()
         self.inbox = NewestQueue(event_key)
         self.seats: dict[int, Seat] = {}
@@ -137,7 +145,7 @@ class Runner:
 
     def claim(self, connection: Connection, claim: Claim) -> Seat:
         rank, ranks, expected = claim.rank, claim.ranks, self.job.options.world_size
-        if expected and (rank >= expected or ranks not in (None, expected)):
+        if expected and not claim.epoch and (rank >= expected or ranks not in (None, expected)):
             has = f"{ranks} ranks" if ranks else f"a rank {rank}"
             raise SchedulerError(f"the job has {has}, but the scheduler has --world_size {expected}. Drop it.")
 
@@ -188,16 +196,37 @@ class Runner:
             seat.instructions.put_plan(None)
             if self.seats.get(seat.rank) is seat:
                 del self.seats[seat.rank]
-                self.inbox.put(Presence(seat.rank, False))
+                closed = seat.uploads.closed or not seat.claim.says_goodbye
+                self.inbox.put(Presence(seat.rank, False, closed=closed))
                 self._changed.notify_all()
 
     def _publish(self, snapshot: JobState) -> None:
+        # First, so that no plan leaves and no command is answered before a restart would know of it.
+        self._save(snapshot)
         self.snapshot = snapshot
+
+    def _save(self, state: JobState) -> None:
+        failed = self.circumstances.unsaved
+        attached = bool(ranks_seen(state, closed=False)) if state.roster.ranks else self._kept.attached
+        changed = state.wishes is not self._kept.wishes or attached != self._kept.attached
+        if self._closed or not (changed or (failed and time.monotonic() >= self._retry_at)):
+            return
+        self._kept, self._retry_at, cause = Kept(state.wishes, attached), time.monotonic() + _RETRY_SECONDS, ""
+        try:
+            self._keeper.keep(state.name, self._kept)
+        except FormatError as error:
+            cause = str(error)
+        if cause and cause != failed:
+            log.error("job %s: its state is not saved, which will be tried again: %s", state.name, cause)
+        self.circumstances = replace(self.circumstances, unsaved=cause)
+
+    def status(self, now: float) -> dict[str, Any]:
+        return job_status(self.snapshot, now, self.circumstances)
 
     def _broadcast(self, payload: TaskPayload) -> None:
         encoded = preencode(payload)
         for seat in list(self.seats.values()):
-            seat.instructions.put_plan(encoded)
+            seat.instructions.put_plan(encoded, payload.task_type)
 
     def ask(self, action: Callable[[Job, float], Any]) -> Any:
         command = Command(action)
@@ -208,7 +237,16 @@ class Runner:
             outcome = "was dropped" if command.answer.cancel() else "is still running"
             raise SchedulerError(f"the planner of job {self.job.name} is busy, and the command {outcome}.") from None
 
+    def order(self, action: Callable[[Job, float], dict[str, Any]]) -> dict[str, Any]:
+        """`ask` for a change that --state keeps. The answer warns if it could not."""
+        self._retry_at = 0.0
+        answer: dict[str, Any] = self.ask(action)
+        if cause := self.circumstances.unsaved:
+            return answer | {"warning": f"this is in force, but a restart of the scheduler would lose it: {cause}"}
+        return answer
+
     def close(self) -> None:
+        """Raises if the recording cannot be saved."""
         with self._changed:
             self._closed = True
             for seat in list(self.seats.values()):

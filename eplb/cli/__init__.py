@@ -19,3 +19,6 @@ def main(args: list[str] | None = None) -> None:
     except EplbError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(1 if isinstance(error, RankError) else 2)
+    except MemoryError:
+        print("error: out of memory. Use a smaller input or shape, or a machine with more memory.", file=sys.stderr)
+        sys.exit(1)

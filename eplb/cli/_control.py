@@ -1,16 +1,15 @@
-"""`eplb status`, `pause`, `resume`, `rebalance`, `rollback` and `export`."""
+"""`eplb status`, `pause`, `resume`, `rebalance`, `rollback`, `drain`, `undrain` and `export`."""
 
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from time import sleep
+from time import monotonic, sleep
 from typing import Annotated, Any
 
 import typer
-from rich.console import Group, RenderableType
-from rich.table import Table
 from rich.text import Text
 
 from eplb.cli._app import JsonFlag, app, err, out, print_json
+from eplb.cli._status_view import render_status
 from eplb.core import SchedulerError
 
 Where = Annotated[str, typer.Option("--scheduler", envvar="EPLB_SCHEDULER", metavar="HOST:PORT", help="Its address.")]
@@ -19,10 +18,14 @@ KeyFile = Annotated[Path | None, typer.Option("--auth-key-file", help="File with
 Authority = Annotated[
     Path | None, typer.Option("--tls-ca", envvar="EPLB_TLS_CA", help="Use TLS, and trust this PEM certificate.")
 ]
+Ranks = Annotated[list[int], typer.Argument(metavar="RANK...", help="Ranks, as `eplb status` numbers them.")]
+Wait = Annotated[
+    float | None,
+    typer.Option(min=0, metavar="SECONDS", help="Return only when the ranks have done it; exit 1 after this long."),
+]
 
 _LOCAL = "127.0.0.1:50001"
 _PANEL = "Control a running scheduler"
-_RANKS_SHOWN = 16
 
 
 def _client(address: str, key_file: Path | None, tls_ca: Path | None) -> Any:
@@ -32,6 +35,8 @@ def _client(address: str, key_file: Path | None, tls_ca: Path | None) -> Any:
 
 
 def _show(answer: dict[str, Any], as_json: bool) -> None:
+    if "warning" in answer:
+        err.print(f"warning: {answer['warning']}", soft_wrap=True)
     if as_json:
         print_json(answer)
     else:
@@ -61,9 +66,9 @@ def status(
         if as_json:
             print_json(state)
         elif live:
-            live.update(_render(state), refresh=True)
+            live.update(render_status(state), refresh=True)
         else:
-            out.print(_render(state))
+            out.print(render_status(state))
 
     first = client.control("status", job=job)
     with suppress(KeyboardInterrupt), live or nullcontext():
@@ -78,53 +83,6 @@ def status(
                     live.update(Text(str(error), "red"), refresh=True)
                 else:
                     err.print(str(error), soft_wrap=True)
-
-
-def _render(state: dict[str, Any]) -> RenderableType:
-    if not state["jobs"]:
-        return Text("The scheduler is running, and no rank has connected yet.")
-    parts: list[RenderableType] = []
-    for name, job in state["jobs"].items():
-        flags = ", paused" * job["paused"] + ", observe-only" * job["observe_only"]
-        title = f"job {name}: {job['ranks_connected']} of {job['world_size']} ranks connected{flags}"
-        parts += [Text(title, "bold" if job["healthy"] else "bold red"), _summary(job), Text(), _ranks(job), Text()]
-    return Group(*parts[:-1])
-
-
-def _summary(job: dict[str, Any]) -> Table:
-    from rich.filesize import decimal
-
-    def figures(prefix: str, *kinds: str) -> str:
-        return ", ".join(f"{job[key]:.3f} {kind}" for kind in kinds if job[key := f"{prefix}_{kind}"] is not None)
-
-    last = job["last_decision"]
-    rows = {
-        "waiting": job["decision"] == "waiting" and job["reason"],
-        "decision": last and f"{last['reason']} ({last['age']:.0f} s ago)",
-        "model": job["layers"] and f"{job['layers']} layers x {job['experts']} experts, {job['slots_per_rank']} slots",
-        "layout": f"version {job['layout_version']}, {job['plans_committed']} plans committed",
-        "moved": f"{job['experts_moved']} experts, {decimal(job['bytes_moved'])}",
-        "balance": figures("balance", "observed", "predicted", "bound"),
-        "last gain": figures("gain", "observed", "predicted"),
-    }
-    table = Table.grid(padding=(0, 2))
-    for label, text in rows.items():
-        if text:
-            table.add_row(f"  {label}", Text(text))
-    return table
-
-
-def _ranks(job: dict[str, Any]) -> Table:
-    table = Table("  rank", "state", "window", "version", "reported", "last error", box=None, pad_edge=False)
-    # With hundreds of ranks, those in trouble come first.
-    shown = sorted(job["ranks"], key=lambda rank: (rank["state"] == "ok", not rank["last_error"]))[:_RANKS_SHOWN]
-    for rank in sorted(shown, key=lambda rank: rank["rank"]):
-        seen = rank["report_age"] is not None
-        progress = (rank["window"], rank["layout_version"], f"{rank['report_age']:.1f} s ago") if seen else ("-",) * 3
-        table.add_row(f"  {rank['rank']}", rank["state"], *map(str, progress), Text(rank["last_error"]))
-    if len(shown) < len(job["ranks"]):
-        table.caption = f"and {len(job['ranks']) - len(shown)} more in --json"
-    return table
 
 
 @app.command(rich_help_panel=_PANEL)
@@ -146,6 +104,9 @@ def pause(
 def resume(
     address: Where = _LOCAL,
     job: JobName = None,
+    forget: Annotated[
+        bool, typer.Option("--forget", help="For a job that is gone for good: drop its orders and its alerts.")
+    ] = False,
     key_file: KeyFile = None,
     tls_ca: Authority = None,
     as_json: JsonFlag = False,
@@ -154,7 +115,7 @@ def resume(
 
     Example: eplb resume --scheduler 127.0.0.1:50001
     """
-    _show(_client(address, key_file, tls_ca).control("resume", job=job), as_json)
+    _show(_client(address, key_file, tls_ca).control("forget" if forget else "resume", job=job), as_json)
 
 
 @app.command(rich_help_panel=_PANEL)
@@ -192,6 +153,68 @@ def rollback(
     Example: eplb rollback --scheduler 127.0.0.1:50001
     """
     _show(_client(address, key_file, tls_ca).control("rollback", job=job), as_json)
+
+
+@app.command(rich_help_panel=_PANEL)
+def drain(
+    ranks: Ranks,
+    address: Where = _LOCAL,
+    job: JobName = None,
+    wait: Wait = None,
+    key_file: KeyFile = None,
+    tls_ca: Authority = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Move every expert of these ranks onto the others, and send them no more tokens. Serving goes on.
+
+    Example: eplb drain 2 3 --scheduler 127.0.0.1:50001 --wait 60
+    """
+    _change_ranks("drain", _client(address, key_file, tls_ca), job, ranks, wait, as_json)
+
+
+@app.command(rich_help_panel=_PANEL)
+def undrain(
+    ranks: Ranks,
+    address: Where = _LOCAL,
+    job: JobName = None,
+    wait: Wait = None,
+    key_file: KeyFile = None,
+    tls_ca: Authority = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Give drained ranks experts and tokens again.
+
+    Example: eplb undrain 2 3 --scheduler 127.0.0.1:50001
+    """
+    _change_ranks("undrain", _client(address, key_file, tls_ca), job, ranks, wait, as_json)
+
+
+def _change_ranks(
+    command: str, client: Any, job: str | None, ranks: list[int], wait: float | None, as_json: bool
+) -> None:
+    from eplb.scheduler import rank_list
+
+    ranks = list(rank_list("the list of ranks", ranks))
+    answer = client.control(command, job=job, ranks=ranks)
+    if wait is None:
+        return _show(answer, as_json)
+    deadline, named = monotonic() + wait, f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+    while True:
+        state = client.control("status", job=answer["job"])["jobs"][answer["job"]]
+        empty = set(ranks) & set(state["empty_ranks"])
+        done = len(empty) == len(ranks) if command == "drain" else not empty
+        if done or not monotonic() < deadline:
+            break
+        sleep(0.1)
+    reason = (
+        f"{named} {'drained' if command == 'drain' else 'back at work'}"
+        if done
+        else f"not done after {wait:g} s, and the order stands. Ranks commit only while they step. "
+        f"Now: {next(iter(state['problems'].values()), state['reason'])}"
+    )
+    _show(answer | {"done": done, "reason": reason}, as_json)
+    if not done:
+        raise typer.Exit(1)
 
 
 @app.command(rich_help_panel=_PANEL)

@@ -1,5 +1,6 @@
 """`eplb scheduler`."""
 
+import logging
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -53,6 +54,10 @@ def scheduler(
         str | None,
         _flag(_MOVE, "Plan for this replica rule, not the engine's: even, split or nearest.", metavar="RULE"),
     ] = None,
+    survive: Annotated[
+        str | None,
+        _flag(_MOVE, "rank or node: keep a copy of every expert off any one, as the slots allow.", metavar="LOSS"),
+    ] = None,
     down_ranks: Annotated[
         list[int] | None, _flag(_MOVE, "Start with this rank drained; repeatable.", "--down-ranks", metavar="RANK")
     ] = None,
@@ -68,7 +73,7 @@ def scheduler(
     metrics_host: Annotated[str | None, _flag(_FILES, "Address for the metrics (127.0.0.1).")] = None,
     silent_seconds: Annotated[float | None, _flag(_FILES, "Call a rank silent after this long (10).")] = None,
     stalled_seconds: Annotated[
-        float | None, _flag(_FILES, "Call a plan stalled after this long without a commit (300).")
+        float | None, _flag(_FILES, "Call a plan stalled after this long without a commit (60).")
     ] = None,
     auth_key_file: Annotated[Path | None, _flag(_SECURITY, "File with the key; else EPLB_AUTH_KEY.")] = None,
     job_key: Annotated[
@@ -88,7 +93,7 @@ def scheduler(
 
     Example: EPLB_AUTH_KEY=$(cat key) eplb scheduler --port 50001 --metrics-port 9100
     """
-    from eplb.scheduler import Options, merge_flags, read_options, serve, set_up_logging
+    from eplb.scheduler import Options, UnsavedError, merge_flags, read_options, serve, set_up_logging
     from eplb.wire import DEFAULT_PORT, resolve_key
 
     flags = {name: value for name, value in context.params.items() if name != "options" and value not in (None, ())}
@@ -97,4 +102,8 @@ def scheduler(
     key = resolve_key(keywords.pop("auth_key", None))
     settings = Options.from_keywords(keywords)
     set_up_logging(settings)
-    serve(address, key, settings)
+    try:
+        serve(address, key, settings)
+    except UnsavedError as error:
+        logging.getLogger("eplb.scheduler").error("%s", error)
+        raise typer.Exit(1) from error

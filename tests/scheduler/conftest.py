@@ -1,3 +1,4 @@
+import json
 from contextlib import ExitStack
 
 import pytest
@@ -32,3 +33,15 @@ def start_daemon(monkeypatch):
 @pytest.fixture
 def daemon(start_daemon):
     return start_daemon()
+
+
+@pytest.fixture
+def command(cli):
+    """Runs `eplb ARGS --json`, which must succeed, and returns its answer."""
+
+    def run(*args):
+        code, out, err = cli(*args, "--json")
+        assert code == 0, err
+        return json.loads(out)
+
+    return run

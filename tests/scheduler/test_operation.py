@@ -1,45 +1,24 @@
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import urllib.error
-import urllib.request
 from pathlib import Path
 
 import numpy as np
 import pytest
+from operator_kit import fetch, report_and_wait, status_of
 from prometheus_client.parser import text_string_to_metric_families
 from scheduler_kit import KEY, RANKS, STEPS, LinkedEngine, SchedulerProcess, eventually, traffic
 
 import eplb
 from eplb.core._errors import InvalidArgumentError, SchedulerError
-from eplb.core._layout import arrivals
-from eplb.scheduler import _recorder, get_manager_client, start_scheduler
+from eplb.core._layout import arrivals, contiguous_layout, interleaved_layout
+from eplb.scheduler import _recorder, start_scheduler
 from eplb.wire._protocol import Fault
-from eplb.wire._transport import parse_address
-
-
-@pytest.fixture
-def command(cli):
-    def run(*args):
-        code, out, err = cli(*args, "--json")
-        assert code == 0, err
-        return json.loads(out)
-
-    return run
-
-
-def report_and_wait(engine, daemon, job="default", **changes):
-    engine.report(**changes)
-    eventually(lambda: (window := daemon.jobs.runners[job].job.state.window) and window.number == engine.window)
-    daemon.jobs.runners[job].ask(lambda job, now: None)
-
-
-def fetch(address, path):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://{address}{path}") as response:
-        return response.read().decode()
 
 
 def is_running(pid):
@@ -103,6 +82,75 @@ def test_operator_can_pause_rebalance_export_and_roll_back(start_daemon, command
         assert not arrivals(engine.plan().data["layout"], balanced).any()
 
 
+def test_operator_can_drain_wait_export_and_undrain(daemon, cli, command, tmp_path):
+    with LinkedEngine(daemon.address) as engine:
+        engine.layout = contiguous_layout(2, 16, 4, 6)
+        command("pause")
+        report_and_wait(engine, daemon, can_drain=True)
+        for ranks, message in (([1, 2], "4 slots are missing"), ([9], "no rank 9"), (["9" * 400], "expected ranks")):
+            code, _, err = cli("drain", *ranks)
+            assert code == 2 and message in err
+        code, out, _ = cli("drain", 1, "--wait", 0)
+        assert code == 1 and "not done" in out and re.search("draining +rank 1", cli("status")[1])
+        engine.commit(engine.plan())
+        report_and_wait(engine, daemon, can_drain=True)
+        assert (engine.layout[:, 1] == -1).all() and command("drain", 1, "--wait", 0)["done"]
+        job = status_of(daemon)
+        assert (job["drained"], job["draining"], job["ranks"][1]["load"], job["healthy"]) == ([1], [], 0, True)
+        command("export", "-o", tmp_path / "layout.json")
+        np.testing.assert_array_equal(eplb.formats.read_layout(tmp_path / "layout.json"), engine.layout)
+        assert cli("undrain", 1, "--wait", 0)[0] == 1
+        engine.commit(engine.plan())
+        report_and_wait(engine, daemon, can_drain=True)
+        assert engine.layout.min() >= 0 and command("undrain", 1, "--wait", 0)["done"]
+
+
+def test_status_shows_load_bars_and_the_time_saved(daemon, cli):
+    steps = np.tile(np.repeat([400, 100, 100, 100], 4), (STEPS, 2, 1))
+    with LinkedEngine(daemon.address) as engine:
+        engine.layout = contiguous_layout(2, 16, 4, 4)
+        report_and_wait(engine, daemon, steps=steps, token_seconds=1e-5)
+        text = cli("status")[1]
+        assert re.search("0 +ok +█{16} 2.29", text) and len(re.findall(" █{4} +0.57", text)) == 3
+        engine.commit(engine.plan())
+        report_and_wait(engine, daemon, steps=steps, token_seconds=1e-5)
+        # The busiest rank fell from 1,600 to 700 tokens of each rank, in each layer and step.
+        assert status_of(daemon)["seconds_saved"] == pytest.approx(900 * RANKS * 2 * STEPS * 1e-5)
+        assert "0.58 s so far, 56% of expert time" in cli("status")[1]
+
+
+@pytest.mark.parametrize(
+    ("rows", "ranks", "nodes", "words"),
+    [
+        ([[0, 1], [2, 3], [0, 1], [2, 3]], [0, 1, 2, 3], [0, 1], "of any one rank, or of any one node"),
+        ([[0, 1], [0, 1], [2, 3], [2, 3]], [0, 1, 2, 3], [], "of any one rank *\n"),
+        ([[0, 1], [0, 2], [0, 3], [0, 1]], [0, 3], [], "of one of ranks 0, 3"),
+        ([[0], [1], [2], [3]], [], [], "no loss"),
+    ],
+)
+def test_status_says_which_losses_the_layout_survives(daemon, cli, rows, ranks, nodes, words):
+    with LinkedEngine(daemon.address) as engine:
+        engine.layout = np.array([rows])
+        report_and_wait(engine, daemon, steps=np.zeros((1, 1, 4), int), nodes=2)
+        assert status_of(daemon)["survives"] == {"ranks": ranks, "nodes": nodes, "of_ranks": 4, "of_nodes": 2}
+        assert re.search(words, cli("status")[1])
+
+
+def test_uneven_layers_are_warm_started_and_held_to_the_slot_budget(start_daemon, tmp_path):
+    def uneven(make):
+        narrow = np.pad(make(1, 16, 4, 4), ((0, 0), (0, 0), (0, 2)), constant_values=-1)
+        return np.concatenate([narrow, make(1, 16, 4, 6)])
+
+    eplb.formats.write_layout(tmp_path / "layout.json", uneven(interleaved_layout), 16)
+    daemon = start_daemon(warm_start=str(tmp_path / "layout.json"), slot_budget=10)
+    with LinkedEngine(daemon.address) as engine:
+        engine.layout = uneven(contiguous_layout)
+        engine.report(traffic() * 0)
+        np.testing.assert_array_equal(np.sort(engine.plan().data["layout"]), np.sort(uneven(interleaved_layout)))
+        engine.layout = contiguous_layout(2, 16, 4, 6)
+        eventually(lambda: engine.report() or "have 12 slots in all" in engine.links[0].last_error)
+
+
 def test_commands_explain_what_they_cannot_do(daemon, cli, monkeypatch, tmp_path):
     def error(*args):
         code, out, err = cli(*args)
@@ -117,38 +165,6 @@ def test_commands_explain_what_they_cannot_do(daemon, cli, monkeypatch, tmp_path
     assert "keys differ" in error("status")
     monkeypatch.delenv("EPLB_AUTH_KEY")
     assert "EPLB_AUTH_KEY" in error("status") and "no default" in error("scheduler")
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        (["--mode", "A2B"], "expected A2A, AG or EX"),
-        (["--world_size", "0"], "world_size is 0"),
-        (["--record", "missing/load.npz"], "folder"),
-        (["--record", "load.csv"], ".npz"),
-        (["--warm-start", "missing.json"], "missing.json"),
-        (["--options", "missing.yaml"], "missing.yaml"),
-        (["--bandwidth", "fast"], "fast"),
-        (["--job-key", "decode"], "JOB=FILE"),
-        (["--port", "70000"], "0 to 65535"),
-        ([], "port is in use"),
-    ],
-)
-def test_scheduler_fails_at_the_start_with_the_cause(daemon, cli, flags, message):
-    code, _, err = cli("scheduler", "--port", parse_address(daemon.address)[1], *flags)
-    assert code == 2 and message in err
-
-
-def test_flags_win_over_the_options_file(daemon, cli, monkeypatch, tmp_path):
-    served = []
-    monkeypatch.setattr("eplb.scheduler.serve", lambda *args: served.append(args))
-    (tmp_path / "options.yaml").write_text("max-moves: '5'\nmin_gain: 1e-2\npayback_steps: 9\nobserve_only: true\n")
-    (tmp_path / "key").write_text("decode-key\n")
-    flags = ["--options", tmp_path / "options.yaml", "--payback-steps", 7, "--job-key", f"decode={tmp_path}/key"]
-    assert cli("scheduler", *flags)[0] == 0
-    options = served[0][2]
-    assert (options.planner, options.payback_steps) == ({"max_moves": 5, "min_gain": 0.01}, 7)
-    assert options.observe_only and options.job_keys == {"decode": b"decode-key"}
 
 
 def test_metrics_do_not_grow_with_the_ranks(start_daemon):
@@ -226,17 +242,54 @@ def test_embedded_scheduler_raises_its_errors_in_the_parent():
         start_scheduler(min_gain=object())
 
 
-def test_embedded_scheduler_dies_with_a_killed_parent_even_if_a_fork_lives_on():
+def test_embedded_scheduler_saves_and_ends_with_a_killed_parent_even_if_a_fork_lives_on(tmp_path):
     script = f"""
 import os, sys, eplb.scheduler
-scheduler = eplb.scheduler.start_scheduler(auth_key={KEY!r})
+scheduler = eplb.scheduler.start_scheduler(auth_key={KEY!r}, record="{tmp_path}/load.npz")
 if os.fork():
     print(scheduler.pid, scheduler.address, "numba" in sys.modules, flush=True)
 sys.stdin.read()
 """
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
         pid, address, loaded_numba = parent.stdout.readline().decode().split()
-        get_manager_client(address, KEY).connect()
-        parent.kill()
-        eventually(lambda: not is_running(pid))
+        with LinkedEngine(address) as engine:
+            engine.report(traffic())
+            engine.plan()
+            parent.kill()
+            eventually(lambda: not is_running(pid))
+    np.testing.assert_array_equal(eplb.formats.read_load(tmp_path / "load.npz"), traffic() * RANKS)
     assert loaded_numba == "False"
+
+
+def test_a_recording_that_cannot_be_saved_is_an_error_and_costs_no_other(start_daemon, tmp_path):
+    (tmp_path / "gone").mkdir()
+    daemon = start_daemon(record=str(tmp_path / "load.npz"), jobs={"a": {"record": str(tmp_path / "gone/load.npz")}})
+    (tmp_path / "gone").rmdir()
+    for job in "ab":
+        with LinkedEngine(daemon.address, job=job) as engine:
+            report_and_wait(engine, daemon, job)
+    with pytest.raises(SchedulerError, match=r"recording is lost. job a: .*gone"):
+        daemon.close()
+    assert eplb.formats.read_load(tmp_path / "load.b.npz").any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("embedded", [False, True])
+def test_a_failed_last_save_does_not_end_quietly(tmp_path, embedded):
+    folder = tmp_path / "gone"
+    folder.mkdir()
+    if embedded:
+        scheduler = start_scheduler(auth_key=KEY, record=folder / "load.npz")
+    else:
+        scheduler = SchedulerProcess(tmp_path / "log", "--record", folder / "load.npz", "--log-format", "json")
+    with scheduler, LinkedEngine(scheduler.address) as engine:
+        folder.rmdir()
+        engine.report()
+        engine.plan()
+        if embedded:
+            with pytest.raises(SchedulerError, match="recording is lost"):
+                scheduler.close()
+        else:
+            scheduler.process.terminate()
+            assert scheduler.process.wait(60) == 1
+            assert "recording is lost" in [json.loads(line) for line in scheduler.output.splitlines()][-1]["message"]

@@ -5,6 +5,7 @@ import queue
 import socket
 import struct
 import subprocess
+import sys
 import threading
 from contextlib import ExitStack, closing
 from multiprocessing.managers import BaseManager
@@ -140,6 +141,56 @@ def test_rank_that_froze_long_ago_can_be_replaced(daemon, monkeypatch):
     assert balances(daemon)
     with pytest.raises(SchedulerError, match="lost the connection"):
         frozen.get_nowait()
+
+
+def test_a_regrouped_job_takes_the_seats_of_its_old_group_at_once(start_daemon, monkeypatch):
+    daemon = start_daemon(world_size=4)
+    monkeypatch.setattr(_seats, "_HANDOVER_SECONDS", 0.01)
+
+    def claim(rank, ranks, instance, epoch):
+        return get_manager_client(daemon.address, KEY).claim(rank, ranks, instance, epoch)
+
+    frozen = [claim(rank, 4, 7, 0) for rank in range(4)]
+    with pytest.raises(SchedulerError, match="already connected"):
+        claim(0, 3, 8, 1)  # another engine
+    for epoch, ranks in ((1, 3), (2, 5)):
+        group = [claim(rank, ranks, 7, epoch) for rank in range(ranks)]
+        assert sorted(daemon.jobs.runners["default"].seats) == list(range(len(group)))
+        eventually(lambda size=ranks: job_status(daemon)["ranks_connected"] == job_status(daemon)["world_size"] == size)
+    with pytest.raises(SchedulerError, match="lost the connection"):
+        frozen[3].call("uploads", "qsize")
+    with pytest.raises(SchedulerError, match="has regrouped"):
+        claim(3, 4, 7, 0)
+
+
+@pytest.mark.parametrize("ending", ["close", "kill"])
+def test_a_forked_worker_does_not_hold_its_ranks_seat(daemon, ending):
+    script = f"""
+import os, sys
+from eplb.wire import get_manager_client
+manager = get_manager_client("{daemon.address}", "{KEY}")
+uploads = manager.get_upload_queues(0)
+if not os.fork():  # one that uses the queues, closes them and ends
+    uploads.qsize(), manager.close(), os._exit(0)
+os.wait()
+if os.fork():
+    print(uploads.qsize(), flush=True)
+    {"manager.close()" if ending == "close" else "os.kill(os.getpid(), 9)"}
+sys.stdin.read()
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as rank:
+        assert rank.stdout.readline() == b"0\n"
+        eventually(lambda: job_status(daemon)["ranks"][0]["state"] == ("closed" if ending == "close" else "absent"))
+        assert not daemon.jobs.runners["default"].seats
+
+
+def test_a_request_for_a_report_does_not_replace_a_waiting_plan(daemon):
+    plan, profile = TaskPayload(TaskType.UPDATE_LAYOUT, data={"base_version": 0}), TaskPayload(TaskType.PROFILE)
+    with closing(get_manager_client(daemon.address, KEY)) as manager:
+        instructions = manager.get_instruction_queues(0)
+        for payload in (plan, profile, profile):
+            daemon.jobs.runners["default"]._broadcast(payload)
+        assert [instructions.get(), instructions.get()] == [plan, profile] and instructions.empty()
 
 
 def test_rank_cannot_report_for_another_or_reach_other_objects(daemon):

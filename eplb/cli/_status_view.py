@@ -1,0 +1,123 @@
+"""`eplb status` for a terminal."""
+
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.filesize import decimal
+from rich.table import Table
+from rich.text import Text
+
+from eplb.cli._app import out
+
+_RANKS_SHOWN = 16
+_BAR_CELLS = 16
+
+
+def render_status(state: dict[str, Any]) -> RenderableType:
+    if not state["jobs"]:
+        return Text("The scheduler is running, and no rank has connected yet.")
+    parts: list[RenderableType] = []
+    for name, job in state["jobs"].items():
+        flags = (
+            ", paused" * job["paused"] + ", observe-only" * job["observe_only"] + ", unhealthy" * (not job["healthy"])
+        )
+        title = f"job {name}: {job['ranks_connected']} of {job['world_size']} ranks connected{flags}"
+        parts += [Text(title, "bold" if job["healthy"] else "bold red"), _summary(job), Text()]
+        parts += [_ranks(job), Text()] if job["ranks"] else []
+    return Group(*parts[:-1])
+
+
+def _summary(job: dict[str, Any]) -> Table:
+    # A scheduler of release 0.1.0 lacks the keys that are read with `get`.
+    def figures(prefix: str, *kinds: str) -> str:
+        return ", ".join(f"{job[key]:.3f} {kind}" for kind in kinds if job[key := f"{prefix}_{kind}"] is not None)
+
+    last, problems, shares = job["last_decision"], list(job.get("problems", {}).values()), job.get("time_by_phase", {})
+    phases = (
+        f"{phase} {balance:.3f}" + (f" ({shares[phase]:.0%} of the time)" if phase in shares else "")
+        for phase, balance in job.get("balance_by_phase", {}).items()
+    )
+    model = f"{job['layers']} layers x {job['experts']} experts, {job['slots_per_rank']} slots"
+    regroups = f", {job['regroups']} regroups" if job.get("regroups") else ""
+    rows = {
+        "problem": "\n".join(problems),
+        "waiting": job["decision"] == "waiting" and not problems and job["reason"],
+        "decision": last and last["reason"] not in problems and f"{last['reason']} ({last['age']:.0f} s ago)",
+        "model": job["layers"] and model + (f", {job['dispatch']} dispatch" if job.get("dispatch") else ""),
+        "layout": f"version {job['layout_version']}, {job['plans_committed']} plans committed{regroups}",
+        "moved": f"{job['experts_moved']} experts, {decimal(job['bytes_moved'])}",
+        "balance": figures("balance", "observed", "predicted", "bound"),
+        "by phase": ", ".join(phases),
+        "last gain": figures("gain", "observed", "predicted"),
+        "time saved": _saved(job),
+        "draining": _listed("rank", job.get("draining", [])),
+        "drained": _listed("rank", job.get("drained", [])),
+        "slow": _listed("rank", job.get("slow_ranks", [])),
+        "survives": job.get("survives") and _survives(job["survives"]),
+    }
+    table = Table.grid(padding=(0, 2))
+    table.add_column(no_wrap=True)
+    for label, text in rows.items():
+        if text:
+            table.add_row(f"  {label}", Text(text, "red" if label == "problem" else ""))
+    return table
+
+
+def _saved(job: dict[str, Any]) -> str:
+    parts = []
+    if (seconds := job.get("seconds_saved")) is not None:
+        size, unit = (3600, "h") if abs(seconds) >= 7200 else (60, "min") if abs(seconds) >= 120 else (1, "s")
+        parts.append(
+            f"{'about ' * job['saved_is_estimate']}{seconds / size:.{2 if abs(seconds) < 1 else 1}f} {unit} so far"
+        )
+    if (share := job.get("saved_share")) is not None:
+        parts.append(f"{share:.0%} of expert time in the last window")
+    return ", ".join(parts)
+
+
+def _listed(unit: str, numbers: list[int]) -> str:
+    more = f" and {len(numbers) - 8} more" if len(numbers) > 8 else ""
+    return f"{unit}{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:8]))}{more}" if numbers else ""
+
+
+def _survives(survives: dict[str, Any]) -> str:
+    losses = []
+    for unit in ("rank", "node"):
+        safe, count = survives[f"{unit}s"], survives[f"of_{unit}s"]
+        if len(safe) == count:
+            losses.append(f"of any one {unit}")
+        elif safe:
+            losses.append(f"of {'one of ' * (len(safe) > 1)}{_listed(unit, safe)}")
+    return f"the loss {', or '.join(losses)}" if losses else "no loss: every rank holds the only copy of some expert"
+
+
+def _ranks(job: dict[str, Any]) -> RenderableType:
+    table = Table(box=None, pad_edge=False)
+    for heading in ("  rank", "state", "load", "window", "version", "reported"):
+        table.add_column(heading, no_wrap=True)
+    marks = {rank: mark for mark in ("draining", "drained") for rank in job.get(mark, [])}
+    marks = {rank: f"slow {job['ranks'][rank]['speed']:.2f}" for rank in job.get("slow_ranks", [])} | marks
+
+    def interest(rank: dict[str, Any]) -> tuple[bool, bool, bool, float]:
+        return rank["state"] == "ok", not rank["last_error"], rank["rank"] not in marks, -(rank.get("load") or 0)
+
+    # With hundreds of ranks, those in trouble are shown first, and then the busiest.
+    shown = sorted(job["ranks"], key=interest)[:_RANKS_SHOWN]
+    peak = max(rank.get("load") or 0 for rank in job["ranks"])
+    errors = []
+    for rank in sorted(shown, key=lambda rank: rank["rank"]):
+        seen = rank["report_age"] is not None
+        progress = (rank["window"], rank["layout_version"], f"{rank['report_age']:.1f} s ago") if seen else ("-",) * 3
+        state = marks.get(rank["rank"], "ok") if rank["state"] == "ok" else rank["state"]
+        table.add_row(f"  {rank['rank']}", state, _bar(rank.get("load"), peak), *map(str, progress))
+        errors += [f"  rank {rank['rank']}, last error: {rank['last_error']}"] if rank["last_error"] else []
+    hidden = len(job["ranks"]) - len(shown)
+    return Group(table, *map(Text, [f"  and {hidden} more in --json"] * (hidden > 0) + errors))
+
+
+def _bar(load: float | None, peak: float) -> str:
+    """`load` is a rank's share over the mean. The busiest rank fills the bar."""
+    if load is None:
+        return "-"
+    cells = round(_BAR_CELLS * load / peak) if peak else 0
+    return f"{('#' if out.options.ascii_only else '█') * cells:<{_BAR_CELLS}} {load:.2f}"

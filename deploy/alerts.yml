@@ -1,0 +1,92 @@
+# Prometheus alert rules for `eplb scheduler --metrics-port`. The label `pool` is the name of an eplb job.
+groups:
+  - name: eplb
+    rules:
+      - alert: EplbLayoutsDiffer
+        expr: eplb_problem{kind="split"}
+        labels: {severity: critical}
+        annotations:
+          summary: "The ranks of {{ $labels.pool }} report different layouts"
+          description: "Restart the engine. `eplb status` names the ranks."
+
+      - alert: EplbRanksLost
+        expr: eplb_problem{kind="ranks_lost"}
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Ranks of {{ $labels.pool }} are dead, frozen or cut off"
+          description: >-
+            `eplb status` names them. If the job is gone for good, run `eplb resume --forget --job {{ $labels.pool }}`.
+
+      - alert: EplbSchedulerDown
+        expr: up{job="eplb"} == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The scheduler at {{ $labels.instance }} does not answer"
+          description: "The ranks serve on with their last layout, and no other eplb alert can fire."
+
+      - alert: EplbPlanStalled
+        expr: eplb_problem{kind="stalled"}
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "A plan of {{ $labels.pool }} is not advancing"
+          description: "The ranks step but commit nothing. Look at their logs, and at --max-bytes-per-step."
+
+      - alert: EplbStateNotSaved
+        expr: eplb_problem{kind="unsaved"}
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The state of {{ $labels.pool }} cannot be written"
+          description: "A restart would lose its pause, drains and history. Check the disk and the folder of --state."
+
+      # Every cause of ill health that has no alert of its own.
+      - alert: EplbNotBalancing
+        expr: eplb_healthy == 0 unless ignoring (kind) eplb_problem{kind=~"split|ranks_lost|stalled|unsaved"}
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.pool }} is not being balanced"
+          description: "A rank or the planner is failing. `eplb status` gives the reason."
+
+      - alert: EplbDrainUnfinished
+        expr: eplb_ranks_marked{mark="draining"} and ignoring (mark) eplb_ranks_connected > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} ranks of {{ $labels.pool }} still hold experts after `eplb drain`"
+          description: "Do not take them out yet. Ranks commit only while they step."
+
+      - alert: EplbSlowRank
+        expr: eplb_ranks_marked{mark="slow"} and ignoring (mark) eplb_ranks_connected > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} ranks of {{ $labels.pool }} are steadily slower than the others"
+          description: "`eplb status` names them. Check their devices, or drain them."
+
+      - alert: EplbImbalanced
+        expr: eplb_balance_observed < 0.8 * eplb_balance_bound and eplb_ranks_connected > 0 and eplb_healthy == 1
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "Balance of {{ $labels.pool }} is far below what a layout could give"
+          description: "`eplb status` says why no plan is sent, and `eplb rebalance --dry-run` what one would gain."
+
+      - alert: EplbPausedForADay
+        expr: eplb_paused == 1 and eplb_ranks_connected > 0
+        for: 1d
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.pool }} has been paused for a day"
+          description: "A rollback pauses too. Run `eplb resume --job {{ $labels.pool }}` if it was forgotten."
+
+      - alert: EplbConnectionsRefused
+        expr: increase(eplb_refused_connections_total[2m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The scheduler at {{ $labels.instance }} keeps refusing connections"
+          description: "Some client has another key, or claims a rank that is taken. The scheduler's log says which."

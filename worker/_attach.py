@@ -20,8 +20,8 @@ from eplb.worker._device import Device, resolve_device
 from eplb.worker._engine import Engine
 from eplb.worker._link import Link
 from eplb.worker._selftest import run_self_test
-from eplb.worker._slots import REPLICA_RULES, Slots
-from eplb.worker.agree import Membership
+from eplb.worker._slots import REPLICA_RULES, Slots, widths_of
+from eplb.worker.agree import Membership, check_target
 from eplb.worker.move import SOURCES, copy_slots, make_staging, without_twins
 from eplb.worker.native import NativeEngine
 from eplb.worker.record import CountWindows, Identity, Reporter
@@ -43,7 +43,7 @@ def _engine_of(model: object, membership: Membership) -> Engine:
 def _check_engine(engine: Engine, ranks: int) -> tuple[np.ndarray, torch.device]:
     """Returns the engine's layout and device."""
     check_choice("mode", engine.mode, MODES)
-    layout = check_layout(engine.start_layout, engine.num_experts, allow_twice=True).copy()
+    layout = check_layout(engine.start_layout, engine.num_experts, allow_twice=True, allow_empty=True).copy()
     if layout.shape[1] != ranks:
         raise InvalidArgumentError(
             f"the engine's layout has {layout.shape[1]} ranks, but the group has {ranks}. "
@@ -53,12 +53,14 @@ def _check_engine(engine: Engine, ranks: int) -> tuple[np.ndarray, torch.device]
     for layer in range(len(layout)):
         if not (weights := engine.weights(layer)):
             raise InvalidArgumentError(f"layer {layer} of the engine has no weights that could move.")
+        width = min(layout.shape[2], *map(len, weights.values())) if engine.can_drain else layout.shape[2]
         for name, part in weights.items():
-            if len(part) != layout.shape[2]:
+            if len(part) != width or not width:
                 raise InvalidArgumentError(
-                    f"{name} of layer {layer} holds {len(part)} experts, but a rank has {layout.shape[2]} slots."
+                    f"{name} of layer {layer} holds {len(part)} experts, but a rank has {width or 'some'} slots."
                 )
             devices.add(str(part[0].device))
+    check_target(layout, engine.num_experts, layout.shape, widths_of(engine), allow_twice=True)
     if len(devices) > 1:
         raise InvalidArgumentError(f"the experts' tensors are on {' and '.join(sorted(devices))}. Use one device.")
     return layout, resolve_device(devices.pop())
@@ -173,6 +175,7 @@ def attach(
                 "self_test": self_test is not None,
                 "replicas": slots.replicas,
                 "mode": engine.mode,
+                "can_drain": engine.can_drain,
                 "the number of MoE layers": len(live),
                 **{f"the tensors of layer {i}": form.description for i, form in enumerate(staging.formats)},
                 "the layout's digest": plan_id(0, live),

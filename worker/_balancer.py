@@ -17,7 +17,7 @@ from eplb.worker._daemon import WAKE, DaemonThread
 from eplb.worker._lifecycle import Lifecycle, State
 from eplb.worker._link import Link
 from eplb.worker._slots import Slots
-from eplb.worker.agree import Migration, Vote
+from eplb.worker.agree import Vote
 from eplb.worker.record import Reporter
 
 log = logging.getLogger("eplb.worker")
@@ -40,9 +40,7 @@ class Balancer:
         self._windows, self._link = reporter.windows, link
         self.inbox = inbox
         self.lifecycle = Lifecycle(self)
-        self._migration = Migration(
-            layout, slots.engine.num_experts, self._membership.rank, self._staging, lambda: inbox.put(WAKE)
-        )
+        self._migration = slots.new_migration(layout, lambda: inbox.put(WAKE))
         self.daemon = DaemonThread(self._migration, reporter, self._membership.rank, link)
         self._vote = Vote(self._migration, self._membership.reduce_min, vote_every, self.daemon.give_up)
         self.thread = threading.Thread(target=self._run_daemon, name="eplb-daemon", daemon=True)

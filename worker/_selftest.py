@@ -33,10 +33,11 @@ def _reorder(slots: Slots, live: np.ndarray, wanted: np.ndarray) -> None:
     """Put the experts that a rank holds back into their old slots; a small pool can leave them in others."""
     rank = slots.membership.rank
     for layer in np.flatnonzero((live != wanted)[:, rank].any(1)).tolist():
-        order = [live[layer, rank].tolist().index(expert) for expert in wanted[layer, rank].tolist()]
+        held = live[layer, rank].tolist()
+        sources = {slot: held.index(expert) for slot, expert in enumerate(wanted[layer, rank].tolist()) if expert >= 0}
         with torch.inference_mode():
             for part in slots.engine.weights(layer).values():
-                for slot, contents in enumerate([part[slot].clone() for slot in order]):
+                for slot, contents in [(slot, part[source].clone()) for slot, source in sources.items()]:
                     part[slot].copy_(contents)
     slots.write_tables(wanted)
 

@@ -1,21 +1,29 @@
 """Work on an engine's slots while it is not serving: at attach, and at the end of a pause."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from eplb.core import InvalidArgumentError, TransferError, check_layout
+from eplb.core import TransferError
 from eplb.worker._device import Device
 from eplb.worker._engine import Engine
-from eplb.worker.agree import Membership, Migration, Vote
+from eplb.worker.agree import Membership, Migration, Vote, check_target
 from eplb.worker.move import Staging, copy_slots, differing_replicas
 
 log = logging.getLogger("eplb.worker")
 
 REPLICA_RULES = ("refuse", "warn", "fill")
+
+
+def widths_of(engine: Engine) -> list[int] | None:
+    """Each layer's slots on a rank, if the engine takes empty ones."""
+    if not engine.can_drain:
+        return None
+    return [len(next(iter(engine.weights(layer).values()))) for layer in range(len(engine.start_layout))]
 
 
 @dataclass
@@ -29,10 +37,13 @@ class Slots:
     replicas: str  # what to do about replicas that differ
 
     def check_layout(self, layout: ArrayLike) -> np.ndarray:
-        checked, shape = check_layout(layout, self.engine.num_experts).copy(), np.shape(self.engine.start_layout)
-        if checked.shape != shape:
-            raise InvalidArgumentError(f"the layout is {checked.shape}, but [layers, ranks, slots] is {shape} here.")
-        return checked
+        layers, _, slots = np.shape(self.engine.start_layout)
+        shape = layers, self.membership.size, slots
+        return check_target(layout, self.engine.num_experts, shape, widths_of(self.engine)).copy()
+
+    def new_migration(self, layout: np.ndarray, wake: Callable[[], None]) -> Migration:
+        engine = self.engine
+        return Migration(layout, engine.num_experts, self.membership.rank, self.staging, wake, widths_of(engine))
 
     def write_tables(self, layout: np.ndarray) -> None:
         with torch.inference_mode():
@@ -66,7 +77,7 @@ class Slots:
         def fail(reason: str) -> None:
             raise TransferError(reason)
 
-        migration = Migration(live, self.engine.num_experts, self.membership.rank, self.staging, wake=lambda: None)
+        migration = self.new_migration(live, wake=lambda: None)
         vote = Vote(migration, self.membership.reduce_min, 1, fail)
         migration.propose(0, target)
         while migration.pending_plan:

@@ -27,6 +27,10 @@ class TransferError(EplbError):
     """Experts could not be moved, or moving them changes a result."""
 
 
+class LayoutError(EplbError):
+    """The ranks may not hold one complete layout, so the next forward pass must not run."""
+
+
 class RankError(EplbError):
     """A rank process died or crashed; the input is not to blame."""
 

@@ -4,16 +4,36 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from eplb.core import arrivals, keep_slots
+from eplb.core import InvalidArgumentError, check_layout, keep_slots
 
 
 class Move(NamedTuple):
     layer: int
     rank: int
     slot: int
-    expert: int
+    expert: int  # -1 empties the slot, which takes no copy
     sender: int  # -1 when experts come from the host store
+
+
+def check_target(
+    layout: ArrayLike, experts: int, shape: tuple[int, ...], widths: Sequence[int] | None, allow_twice: bool = False
+) -> np.ndarray:
+    """Return `layout` once the slots can hold it. `widths` is each layer's slots, or None if none may be empty."""
+    checked = check_layout(layout, experts, allow_twice=allow_twice, allow_empty=True)
+    if checked.shape != shape:
+        raise InvalidArgumentError(f"the layout has shape {checked.shape}, but [layers, ranks, slots] is {shape} here.")
+    if widths is None and checked.min() < 0:
+        raise InvalidArgumentError(
+            "the layout has empty slots (-1), but this engine's tables do not take them (Engine.can_drain is false)."
+        )
+    for layer, width in enumerate(widths or ()):
+        if (checked[layer, :, width:] >= 0).any():
+            raise InvalidArgumentError(
+                f"layer {layer} has {width} slots on a rank, but the layout uses more. Pad it with -1 at the end."
+            )
+    return checked
 
 
 class _Budget:
@@ -29,11 +49,11 @@ class _Budget:
         received, sent, moves = self._received.copy(), self._sent.copy(), []
         for rank, slot, expert in changes:
             sender = -1
-            if hosts := self._hosts:
+            if expert >= 0 and (hosts := self._hosts):
                 holders = np.nonzero(live == expert)[0].tolist()
                 sender = min((sent[h] >= self._capacity, hosts[h] != hosts[rank], sent[h], h) for h in holders)[-1]
                 sent[sender] += 1
-            received[rank] += 1
+            received[rank] += expert >= 0
             moves.append(Move(layer, rank, slot, expert, sender))
         if max(*received, *sent) > self._capacity:
             return False
@@ -49,7 +69,7 @@ def _chains(live: np.ndarray, target: np.ndarray) -> Iterator[list[tuple[int, in
         rank, slot = changed[0].tolist()
         chain = [(rank, slot, int(wanted[rank, slot]))]
         # An expert's last copy may leave only if it arrives somewhere else in the same commit.
-        while np.count_nonzero(layout == (leaving := int(layout[rank, slot]))) == 1:
+        while (leaving := int(layout[rank, slot])) >= 0 and np.count_nonzero(layout == leaving) == 1:
             rank, slot = np.argwhere(wanted == leaving)[0].tolist()
             visited = [change[0] for change in chain]
             if rank in visited:
@@ -71,7 +91,7 @@ def next_moves(live: np.ndarray, target: np.ndarray, capacity: int, hosts: Seque
     budget = _Budget(live.shape[1], capacity, hosts)
     for layer in np.flatnonzero((np.sort(live) != np.sort(target)).any((1, 2))).tolist():
         wanted = keep_slots(live[layer], target[layer])
-        changes = [(r, s, int(wanted[r, s])) for r, s in np.argwhere(arrivals(live[layer], wanted)).tolist()]
+        changes = [(r, s, int(wanted[r, s])) for r, s in np.argwhere(live[layer] != wanted).tolist()]
         if budget.take(layer, live[layer], changes):
             continue
         # A layer is cut only when it is too large alone: half a layer's moves can be worse than none.

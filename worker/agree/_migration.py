@@ -13,9 +13,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from eplb.core import InvalidArgumentError, TransferError, check_layout
+from eplb.core import InvalidArgumentError, TransferError
 from eplb.wire import plan_id
-from eplb.worker.agree._commits import Move, next_moves
+from eplb.worker.agree._commits import Move, check_target, next_moves
 
 log = logging.getLogger("eplb.worker")
 
@@ -77,9 +77,17 @@ class Mover(Protocol):
 
 
 class Migration:
-    def __init__(self, layout: np.ndarray, experts: int, rank: int, mover: Mover, wake: Callable[[], None]) -> None:
-        """`wake` asks the daemon thread to call `advance`."""
-        self.live = Live(layout)
+    def __init__(
+        self,
+        layout: np.ndarray,
+        experts: int,
+        rank: int,
+        mover: Mover,
+        wake: Callable[[], None],
+        widths: Sequence[int] | None = None,
+    ) -> None:
+        """`wake` asks the daemon thread to call `advance`. With `widths`, each layer's slots, slots may be empty."""
+        self.live, self._widths = Live(layout), widths
         self._experts, self._rank, self._mover, self._wake = experts, rank, mover, wake
         self._pool_lock = threading.Lock()
         self._target: _Target | None = None
@@ -101,9 +109,7 @@ class Migration:
     def propose(self, base_version: int, layout: np.ndarray, max_bytes_per_step: float = 0) -> None:
         """Move towards `layout` from now on, unless it is a repeat or was planned from an older version."""
         live = self.live
-        layout = check_layout(layout, self._experts)
-        if layout.shape != live.layout.shape:
-            raise InvalidArgumentError(f"the plan has shape {layout.shape}, but the model's is {live.layout.shape}.")
+        layout = check_target(layout, self._experts, live.layout.shape, self._widths)
         if not max_bytes_per_step >= 0:
             raise InvalidArgumentError(f"the plan's max_bytes_per_step is {max_bytes_per_step}.")
         proposed = plan_id(base_version, layout)
@@ -150,7 +156,7 @@ class Migration:
         layout = live.layout.copy()
         for move in moves:
             layout[move.layer, move.rank, move.slot] = move.expert
-        arriving = [move for move in moves if move.rank == self._rank]
+        arriving = [move for move in moves if move.rank == self._rank and move.expert >= 0]
         return Commit(
             id=plan_id(live.version + target.id, layout),
             plan=target.id,

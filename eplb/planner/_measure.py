@@ -31,7 +31,9 @@ def split_load(load: np.ndarray, layout: np.ndarray, wake_cost: float = 0.0) -> 
     whole = np.rint(counts / grain).astype(np.int64, order="C")
     time = np.empty((len(counts), *layout.shape[:2]))
     for layer, held in enumerate(np.array(layout, np.int64, order="C")):
-        tokens = np.array([split_layer(step, held) for step in whole[:, layer]]).reshape(-1, *held.shape)
+        wakes = np.minimum(np.ceil(wake_cost / np.maximum(grain[:, layer, 0], 1e-200)), 2**40).astype(np.int64)
+        steps = zip(whole[:, layer], wakes.tolist(), strict=True)
+        tokens = np.array([split_layer(step, held, wake) for step, wake in steps]).reshape(-1, *held.shape)
         time[:, layer] = tokens.sum(-1) * grain[:, layer] + wake_cost * (tokens > 0).sum(-1)
     return time.reshape(*load.shape[:-1], -1)
 

@@ -6,13 +6,13 @@ from eplb.planner._jit import kernel
 from eplb.planner._split import split_layer
 
 
-def share_out(counts: np.ndarray, layout: np.ndarray, source: int) -> tuple[np.ndarray, np.ndarray]:
+def share_out(counts: np.ndarray, layout: np.ndarray, source: int, wake: int = 0) -> tuple[np.ndarray, np.ndarray]:
     """Split the rows `counts` `[sources, experts]` between replicas as `eplb.split` does.
 
     Returns `[sources, global slots]` rows, and the permutation that takes the rows of `source` from the order of
     their experts to the order of their slots.
     """
-    return _assign(counts, layout.ravel(), split_layer(counts.sum(0), layout).ravel(), source)
+    return _assign(counts, layout.ravel(), split_layer(counts.sum(0), layout, wake).ravel(), source)
 
 
 @kernel

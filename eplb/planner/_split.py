@@ -5,13 +5,20 @@ from numpy.typing import ArrayLike
 
 from eplb.core import InvalidArgumentError, check_layout, check_load
 from eplb.planner._jit import kernel
+from eplb.planner._waking import split_with_wakes
 
 
-def split(load: ArrayLike, layout: ArrayLike) -> np.ndarray:
+def split(load: ArrayLike, layout: ArrayLike, *, wake_cost: float = 0) -> np.ndarray:
     """Whole tokens per slot, `[layers, ranks, slots]`, from one step's `[layers, experts]` counts.
 
     No other split has a lighter peak rank. Slots of -1 are empty and get none.
+
+    `wake_cost` is what a slot with any tokens adds to its rank's time, in tokens. A replica then sleeps unless waking
+    it lowers the peak time. That split is found by a local search: it is never slower than the one without a wake
+    cost, but not always the fastest possible.
     """
+    if not (isinstance(wake_cost, int | float | np.integer | np.floating) and 0 <= wake_cost <= 2**40):
+        raise InvalidArgumentError(f"wake_cost is {wake_cost!r}; expected tokens, from 0 to 2**40.")
     counts = check_load(load)
     if len(counts) != 1:
         raise InvalidArgumentError(f"load has {len(counts)} steps; split takes one step's [layers, experts].")
@@ -21,12 +28,19 @@ def split(load: ArrayLike, layout: ArrayLike) -> np.ndarray:
     if counts.max() > 2**53 or (counts != np.rint(counts)).any():
         raise InvalidArgumentError("load has counts that are not whole tokens, or exceed 2**53. Round or scale them.")
     whole = counts[0].astype(np.int64, order="C")
-    return np.stack([split_layer(*layer) for layer in zip(whole, np.array(ids, order="C"), strict=True)])
+    layers = zip(whole, np.array(ids, order="C"), strict=True)
+    return np.stack([split_layer(*layer, int(np.ceil(wake_cost))) for layer in layers])
+
+
+def split_layer(counts: np.ndarray, layout: np.ndarray, wake: int = 0) -> np.ndarray:
+    """`split` for int64 `[experts]` and `[ranks, slots]`, with no checks."""
+    levelled = _level(counts, layout)
+    return split_with_wakes(counts, layout, wake, levelled) if wake else levelled
 
 
 @kernel
-def split_layer(counts: np.ndarray, layout: np.ndarray) -> np.ndarray:
-    """`split` for int64 `[experts]` and `[ranks, slots]`, with no checks.
+def _level(counts: np.ndarray, layout: np.ndarray) -> np.ndarray:
+    """The split with the lightest peak rank.
 
     A maximum flow under a ceiling that starts at the mean. The ceiling rises only when tokens are trapped in a set
     of full ranks, and only as far as that set needs, so it ends at the optimum.

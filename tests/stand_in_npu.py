@@ -1,45 +1,58 @@
-"""torch.npu's streams and events, with their real signatures, for tensors on the CPU.
+"""torch.npu's streams, events and graphs, with their real signatures. `python_npu` gives them tensors.
 
-A non-blocking copy does not happen until something waits for it, as late as a real device could run it. So a missing
-wait shows as a wrong result.
+Queued work does not happen until something waits for it, as late as a real device could run it. So a missing wait
+shows as a wrong result. Each thread has a default stream of its own, so that threads can stand for ranks.
 """
 
 import threading
+import time
+from collections import Counter
 from contextlib import contextmanager
 
 import torch
 
 _thread = threading.local()
 _lock = threading.RLock()
-_copy_now = torch.Tensor.copy_
 
 
-def copy_(target, source, non_blocking=False):
-    stream = getattr(_thread, "stream", None)
-    if stream is not None and non_blocking:
-        stream._queue(lambda: _copy_now(target, source))
-        return target
-    if stream is not None:
-        stream.synchronize()
-    return _copy_now(target, source)
+@contextmanager
+def counting():
+    """Counts this thread's `(kind, operation)`; the kinds are "launch", "sync" and "ai_cpu"."""
+    _thread.seen = Counter()
+    try:
+        yield _thread.seen
+    finally:
+        _thread.seen = None
+
+
+def total(seen, kind):
+    return sum(times for (found, _), times in seen.items() if found == kind)
+
+
+def note(kind, operation):
+    if getattr(_thread, "seen", None) is not None:
+        _thread.seen[kind, operation] += 1
+    if kind == "sync" and is_current_stream_capturing():
+        raise RuntimeError(f"{operation} syncs with the host during a capture")
 
 
 class Stream:
     def __init__(self, device=None, priority=0, **kwargs):
-        self._work, self._done = [], 0
+        self._work, self._done, self.graph = [], 0, None
 
-    def _queue(self, work):
+    def queue(self, work):
         with _lock:
-            self._work.append(work)
+            (self._work if self.graph is None else self.graph.work).append(work)
 
-    def _run_to(self, position):
+    def run(self, position=None):
         with _lock, torch.inference_mode():
-            while self._done < position:
+            while self._done < (len(self._work) if position is None else position):
+                work, self._work[self._done] = self._work[self._done], None
                 self._done += 1
-                self._work[self._done - 1]()
+                work()
 
     def wait_event(self, event):
-        self._queue(event.synchronize)
+        self.queue(lambda: event._stream.run(event._position))
 
     def wait_stream(self, stream):
         self.wait_event(stream.record_event())
@@ -53,7 +66,8 @@ class Stream:
         return self._done == len(self._work)
 
     def synchronize(self):
-        self._run_to(len(self._work))
+        note("sync", "synchronize")
+        self.run()
 
 
 class Event:
@@ -62,7 +76,7 @@ class Event:
 
     def record(self, stream=None):
         self._stream = stream or current_stream()
-        self._position = len(self._stream._work)
+        self._position, self._time = len(self._stream._work), time.perf_counter()
 
     def wait(self, stream=None):
         (stream or current_stream()).wait_event(self)
@@ -71,11 +85,36 @@ class Event:
         return self._stream._done >= self._position
 
     def synchronize(self):
-        self._stream._run_to(self._position)
+        note("sync", "synchronize")
+        self._stream.run(self._position)
 
     def elapsed_time(self, end_event):
         assert self._timing and end_event.query()
-        return 2.0
+        return (end_event._time - self._time) * 1e3
+
+
+class NPUGraph:
+    def __init__(self):
+        self.work = []
+
+    def replay(self):
+        note("launch", "graph")
+        for work in self.work:
+            current_stream().queue(work)
+
+
+@contextmanager
+def graph(npu_graph):
+    current_stream().synchronize()
+    current_stream().graph = npu_graph
+    try:
+        yield
+    finally:
+        current_stream().graph = None
+
+
+def is_current_stream_capturing():
+    return current_stream().graph is not None
 
 
 def current_stream(device=None):
@@ -94,8 +133,16 @@ def stream(stream):
         _thread.stream = outer
 
 
+def synchronize(device=None):
+    current_stream().synchronize()
+
+
 def set_device(device):
     _thread.device = device
+
+
+def get_device_name(device=None):
+    return "Python stand-in"
 
 
 def current_device():
@@ -103,7 +150,7 @@ def current_device():
 
 
 def device_count():
-    return 2
+    return 1
 
 
 def is_available():

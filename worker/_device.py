@@ -1,8 +1,11 @@
 """NPU, CUDA and CPU behind one small interface."""
 
+import ctypes
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +13,16 @@ import torch
 from eplb.core import InvalidArgumentError, check_choice
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
+
+# Each driver's library, and its call that sets how the calling thread takes another thread's graph capture.
+_CAPTURE_MODE_CALLS = {
+    "libcuda.so": "cuThreadExchangeStreamCaptureMode",
+    "libamdhip64.so": "hipThreadExchangeStreamCaptureMode",
+    "libascendcl.so": "aclmdlRICaptureThreadExchangeMode",
+}
+_THREAD_LOCAL = 1
+
+log = logging.getLogger("eplb.worker")
 
 
 def resolve_device(name: str | torch.device) -> torch.device:
@@ -48,9 +61,36 @@ class Device:
         self._api = device_api(device)
         self._side = self._api.Stream(device) if self._api else None
 
+    @classmethod
+    def shared(cls, kind: str, local_rank: int) -> "Device":
+        """A rank's device, made the current one. With more ranks than devices, they share."""
+        api = device_api(resolve_device(kind))
+        device = resolve_device(f"{kind}:{local_rank % api.device_count() if api else 0}")
+        if api:
+            api.set_device(device)
+        return cls(device)
+
     @property
     def is_host(self) -> bool:
         return self._api is None
+
+    @property
+    def is_capturing(self) -> bool:
+        """Whether the calling thread's work goes into a graph."""
+        return bool(self._api and getattr(self._api, "is_current_stream_capturing", bool)())
+
+    def ignore_captures(self) -> None:
+        """Call it once on a background thread. Otherwise its waits and queries void another thread's graph capture."""
+        if not self._api:
+            return
+        try:
+            self._api.set_device(self.torch)
+            for path in {Path(line.split()[-1]) for line in Path("/proc/self/maps").read_text().splitlines()}:
+                call, mode = _CAPTURE_MODE_CALLS.get(path.name.partition(".so")[0] + ".so"), ctypes.c_int(_THREAD_LOCAL)
+                if call and (status := getattr(ctypes.CDLL(str(path)), call)(ctypes.byref(mode))):
+                    raise OSError(f"{call} returned {status}")
+        except (OSError, AttributeError) as error:
+            log.warning("capture graphs only inside Balancer.paused(), since the driver cannot shield them: %s", error)
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         # An inference tensor could not be changed outside inference mode.

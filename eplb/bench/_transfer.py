@@ -1,8 +1,6 @@
 """`eplb bench transfer`: from the ranks' times to rows, medians and files."""
 
 import copy
-import csv
-import io
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from importlib.util import find_spec
@@ -14,8 +12,8 @@ import yaml
 
 from eplb.bench._transfer_shape import Shape
 from eplb.cluster import Section, read_text
-from eplb.core import InvalidArgumentError, atomic_write
-from eplb.formats import reading
+from eplb.core import InvalidArgumentError
+from eplb.formats import parse_yaml, reading, write_table
 from eplb.serving import RankProcesses, RayRanks
 
 OWN_BACKENDS = ("host", "peer")
@@ -102,12 +100,7 @@ class Benchmark:
         return results
 
     def write_csv(self, path: Path) -> None:
-        text = io.StringIO()
-        writer = csv.DictWriter(text, self.rows[0])
-        writer.writeheader()
-        writer.writerows(self.rows)
-        with atomic_write(path) as file:
-            file.write(text.getvalue().encode())
+        write_table(path, self.rows)
 
 
 def choose_backends(names: list[str], config_path: Path | None, on_ray: bool) -> tuple[list[str], dict[str, Any]]:
@@ -120,7 +113,7 @@ def choose_backends(names: list[str], config_path: Path | None, on_ray: bool) ->
             storage = _canonical(chosen.text(), STORAGES) or chosen.fail(f"expected one of {', '.join(STORAGES)}.")
             units = root["backend"].get("SimpleStorage").get("num_data_storage_units", 2).integer(1, 1024)
             # Read again, so that numbers and switches mean what they mean to TransferQueue.
-            config = yaml.safe_load(read_text(config_path))
+            config = parse_yaml(read_text(config_path), yaml.SafeLoader)
             config["backend"] = {key: value for key, value in config["backend"].items() if value is not None}
             config["backend"].setdefault("SimpleStorage", {})["num_data_storage_units"] = units
     known = (*OWN_BACKENDS, "ray", "transferqueue", *STORAGES)

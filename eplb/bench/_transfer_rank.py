@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import psutil
 import torch
 
 from eplb.bench._transfer_payload import Payload, digest
@@ -14,7 +13,7 @@ from eplb.core import InvalidArgumentError, TransferError
 from eplb.serving.rank import own_device
 from eplb.worker import Device
 from eplb.worker.agree import Membership
-from eplb.worker.move import copy_bytes, find_hosts
+from eplb.worker.move import copy_bytes, lack_of_room
 
 _SEED = 0
 _LARGEST_COPY = 1 << 29  # past every cache, so a larger one would run no slower
@@ -24,8 +23,9 @@ _COPIES_IN_MEMORY = 4  # the writer's, the store's, the reader's and one on its 
 def measure(shape: dict[str, Any], settings: dict[str, Any], progress: Callable[[dict[str, Any]], None]) -> None:
     """The reader reports each iteration's seconds to `progress` as soon as it is verified."""
     group, device = Membership(None, settings["timeout"]), Device(own_device(settings["device"]))
-    ranks_here = 2 if len(set(find_hosts(group))) == 1 else 1
-    group.together(lambda: _check_memory(Shape(**shape).nbytes(settings["device"]), ranks_here))
+    size = Shape(**shape).nbytes(settings["device"])
+    lack = lack_of_room(_COPIES_IN_MEMORY * size // 2, group)
+    group.together(lambda: _refuse(size, lack))
     payload = Payload(Shape(**shape), device.torch)
     if group.rank == WRITER:
         payload.fill(_SEED)
@@ -72,13 +72,9 @@ def measure(shape: dict[str, Any], settings: dict[str, Any], progress: Callable[
         del backend
 
 
-def _check_memory(size: int, ranks_here: int) -> None:
-    needed, free = _COPIES_IN_MEMORY * size * ranks_here / 2, psutil.virtual_memory().available
-    if needed > free:
-        raise InvalidArgumentError(
-            f"a payload of {size / 1e9:.1f} GB needs {needed / 1e9:.1f} GB of memory, but {free / 1e9:.1f} GB is free. "
-            "Lower --global_batch_size."
-        )
+def _refuse(size: int, lack: str) -> None:
+    if lack:
+        raise InvalidArgumentError(f"a payload of {size / 1e9:.1f} GB {lack}. Lower --global_batch_size.")
 
 
 def _check_keys(backend: str, found: list[str], expected: list[str]) -> None:

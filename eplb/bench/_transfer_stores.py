@@ -9,7 +9,7 @@ from eplb.bench._transfer_payload import Payload, Row
 from eplb.core import InvalidArgumentError
 from eplb.worker import Device
 from eplb.worker.agree import Membership
-from eplb.worker.move import HostStore, RowFormat, device_group, find_hosts, start_exchange
+from eplb.worker.move import HostStore, RowFormat, copy_bytes, find_hosts, start_exchange
 
 WRITER, READER = 0, 1
 
@@ -60,6 +60,7 @@ class _RowBackend(Backend):
         self._largest = max(form.size for form in self._formats)
         self._pool = self.device.zeros((0 if self.writes else self._largest,), torch.uint8)
         self._keys: list[str] = []
+        self._pinned = None if self.device.is_host else self.device.pinned((self._largest,), torch.uint8)
 
     def put(self) -> None:
         if self.writes:
@@ -80,8 +81,15 @@ class _RowBackend(Backend):
         self._keys = []
 
     def _commit(self, index: int) -> None:
-        for live, staged in self._formats[index].pairs(self._rows[index], 0, self._pool):
-            live.copy_(staged, non_blocking=True)
+        """From where the row has landed, through the pool, into its slot."""
+        form = self._formats[index]
+        if self._pinned is not None:
+            self._pool[: form.size].copy_(self._pinned[: form.size], non_blocking=True)
+        form.unpack(self._rows[index], 0, self._pool)
+        self.device.finish()
+
+    def _landing(self, index: int) -> torch.Tensor:
+        return (self._pool if self._pinned is None else self._pinned)[: self._formats[index].size]
 
 
 class HostBackend(_RowBackend):
@@ -91,7 +99,6 @@ class HostBackend(_RowBackend):
         store = HostStore(self._formats, 1, self.group, hosts)
         self._stored = [store.row(index, 0) for index in range(len(self._rows))]
         self._two_hosts = hosts[WRITER] != hosts[READER]
-        self._pinned = None if self.device.is_host else self.device.pinned(tuple(self._pool.shape), torch.uint8)
 
     def put(self) -> None:
         super().put()
@@ -104,12 +111,8 @@ class HostBackend(_RowBackend):
         if self.writes:
             return {}
         for index, stored in enumerate(self._stored):
-            if self._pinned is not None:
-                self.device.finish()
-                stored = self._pinned[: len(stored)].copy_(stored)
-            self._pool[: len(stored)].copy_(stored, non_blocking=True)
+            copy_bytes(self._landing(index), stored)
             self._commit(index)
-        self.device.finish()
         return self._arrived()
 
 
@@ -117,19 +120,19 @@ class PeerBackend(_RowBackend):
     def open(self) -> None:
         super().open()
         self._stored = [self.device.zeros((form.size,), torch.uint8) for form in self._formats if self.writes]
-        self._peers = device_group(self.group, self.device.torch)
+        self._peers = self.group.new_gloo("experts")
 
     def get(self) -> dict[str, Any]:
         if self.writes:
-            for stored in self._stored:
-                for work in start_exchange(self._peers, [(stored, READER)], []):
+            for index, stored in enumerate(self._stored):
+                row = stored if self._pinned is None else self._landing(index).copy_(stored)
+                for work in start_exchange(self._peers, [(row, READER)], []):
                     work.wait()
             return {}
-        for index, form in enumerate(self._formats):
-            for work in start_exchange(self._peers, [], [(self._pool[: form.size], WRITER)]):
+        for index in range(len(self._formats)):
+            for work in start_exchange(self._peers, [], [(self._landing(index), WRITER)]):
                 work.wait()
             self._commit(index)
-        self.device.finish()
         return self._arrived()
 
 

@@ -8,8 +8,9 @@ from eplb import EplbError
 from eplb.worker import DynamicDispatcher, ExpertLoadCollector
 
 
-def dispatcher_for(layout, experts, rank=0, mode="a2a"):
-    return DynamicDispatcher({"w": torch.zeros(layout.shape[1])}, layout, num_experts=experts, rank=rank, mode=mode)
+def dispatcher_for(layout, experts, rank=0, mode="a2a", **options):
+    weights = {"w": torch.zeros(layout.shape[1])}
+    return DynamicDispatcher(weights, layout, num_experts=experts, rank=rank, mode=mode, **options)
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
@@ -24,7 +25,7 @@ def test_every_token_goes_to_a_slot_that_holds_its_expert(shape, dtype):
     assert np.array_equal(layout.ravel()[first], ids)
     assert torch.equal(first, repeated)
     assert ((padding >= 0) & (padding < layout.size)).all()
-    assert torch.equal(collector.state.counts, ids.flatten().bincount(minlength=11))
+    assert torch.equal(collector.state.counts.long(), ids.flatten().bincount(minlength=11))
 
 
 @pytest.mark.parametrize("period", [1, 2, 3, 4, 16])
@@ -56,6 +57,49 @@ def test_padding_is_not_counted_whatever_its_ids():
     assert collector.state.counts.tolist() == [0, 2, 1, 1]
 
 
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+@pytest.mark.parametrize("dispatch", ["static", "level"])
+def test_ids_out_of_range_are_not_counted_and_are_spread_or_kept(dispatch, kernels, monkeypatch):
+    monkeypatch.setenv("EPLB_KERNELS", kernels)
+    layout = np.array([[0, 1, -1], [-1, -1, -1], [2, 3, 0], [1, 2, 3]])
+    dispatcher, collector = dispatcher_for(layout, 4, mode="ag", dispatch=dispatch), ExpertLoadCollector(4)
+    ids = torch.tensor([[-1, 2], [4, -9], [2**40 + 1, 4]]).repeat(200, 1)
+    collector.collect(ids)
+    spread = dispatcher.route(ids, torch.tensor(3), collector=collector)
+    assert collector.state.counts.tolist() == [0, 0, 201, 0]
+    assert (layout.ravel()[spread] >= 0).all()
+    assert spread[ids != 2].bincount().max() < 1000 / 6
+    assert torch.equal(dispatcher.route(ids, keep_padding=True, dtype=torch.int32), spread.where(ids == 2, -1).int())
+
+
+@pytest.mark.parametrize("tokens", [1, 77, 20_000])
+@pytest.mark.parametrize("mode", ["a2a", "ag"])
+def test_the_compiled_loops_equal_plain_torch(mode, tokens, monkeypatch):
+    generator, results = torch.Generator().manual_seed(0), []
+    ids = torch.randint(-1, 12, (4, tokens), generator=generator).T
+    valid = torch.rand(tokens, generator=generator) < 0.7
+    for kernels in ("auto", "torch"):
+        monkeypatch.setenv("EPLB_KERNELS", kernels)
+        dispatcher, collector = dispatcher_for(random_layout((1, 4, 5), 11, 0)[0], 11, 3, mode), ExpertLoadCollector(11)
+        results.append((dispatcher.route(ids, valid, collector=collector).tolist(), collector.state.counts.tolist()))
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"valid": torch.ones(3), "collector": ExpertLoadCollector(4)}, "3 entries for 2 tokens"),
+        ({"valid": torch.ones(2)}, "needs a collector"),
+        ({"collector": ExpertLoadCollector(3)}, "4 experts"),
+        ({"load": torch.ones(4, dtype=torch.int64)}, 'only dispatch="level"'),
+        ({"dtype": torch.float32}, "int32 or torch.int64"),
+    ],
+)
+def test_a_call_that_a_kernel_could_not_serve_is_refused(options, cause):
+    with pytest.raises(EplbError, match=cause):
+        dispatcher_for(np.array([[0, 1], [2, 3]]), 4).route(torch.zeros(2, 2, dtype=torch.int64), **options)
+
+
 def test_counting_and_routing_never_read_a_device_value():
     class NoSync(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
@@ -64,10 +108,12 @@ def test_counting_and_routing_never_read_a_device_value():
 
     seen, ids = [], torch.tensor([[1, 2], [0, 3]])
     collector, dispatcher = ExpertLoadCollector(4), dispatcher_for(np.array([[0, 1, 2], [2, 3, 0]]), 4)
+    levelling = dispatcher_for(dispatcher.layout, 4, dispatch="level", wake_cost=3)
     with NoSync():
         collector.collect(ids)
         collector.collect(ids, torch.ones(2))
         dispatcher.route(ids)
+        levelling.route(ids, load=torch.ones(4, dtype=torch.int64))
     syncing = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
     assert torch.ops.aten.scatter_add_.default in seen
     assert not [operation for operation in seen if syncing & set(operation.tags)]
@@ -102,6 +148,11 @@ def test_a_compiled_graph_follows_a_commit_without_recompiling(backend):
     ("change", "cause"),
     [
         ({"mode": "both"}, "unknown mode"),
+        ({"dispatch": "best"}, "unknown dispatch"),
+        ({"wake_cost": -1}, "wake_cost"),
+        ({"wake_cost": "fast"}, "wake_cost"),
+        ({"weights": {"w": [torch.zeros(2), torch.zeros(3)]}}, "differ in shape"),
+        ({"weights": {"w": [torch.zeros(2)] * 2}}, "one tensor for two slots"),
         ({"rank": 2}, "within the expert-parallel group"),
         ({"layout": [[0, 0], [1, 2]], "num_experts": 3}, "twice"),
         ({"num_experts": 5}, "no slot for expert 4"),

@@ -1,8 +1,10 @@
 """Moved experts arrive whole, from either source."""
 
+import itertools
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,8 +12,10 @@ from thread_ranks import Engine, on_ranks, wait_until
 from torch import nn
 
 from eplb import EplbError
-from eplb.worker import DynamicDispatcher, ExpertLoadCollector
-from eplb.worker.move import _staging, _store
+from eplb.worker import Device, DynamicDispatcher, ExpertLoadCollector
+from eplb.worker.agree import Membership, Migration
+from eplb.worker.move import RowFormat, _room, _staging, _store, make_staging
+from eplb.worker.native import NativeEngine
 
 SOURCES = pytest.mark.parametrize("source", ["host", "peer"])
 
@@ -26,6 +30,7 @@ def quantised_experts():
         "float8": bits(8, 7, 3).view(torch.float8_e4m3fn),
         "bfloat16": bits(8, 3, 6).view(torch.bfloat16),
         "scale": torch.rand(8, generator=generator),
+        "int4": bits(8, 4).view(torch.int4),
         "mask": bits(8, 3) > 99,
     }
 
@@ -36,7 +41,12 @@ class Quantised(Engine):
     def __init__(self, group):
         super().__init__(group, layers=1)
         self.tensors, layout = quantised_experts(), self.layout[0]
-        slots = {name: whole[layout[self.rank]] for name, whole in self.tensors.items() if name != "float8"}
+        slots = {
+            name: whole[layout[self.rank]] for name, whole in self.tensors.items() if name not in ("float8", "int4")
+        }
+        slots["int4"] = [
+            row.clone().view(torch.int4) for row in self.tensors["int4"].view(torch.uint8)[layout[self.rank]]
+        ]
         slots["float8"] = self.tensors["float8"].view(torch.uint8)[layout[self.rank]].view(torch.float8_e4m3fn)
         slots["float8"] = slots["float8"].mT.contiguous().mT
         slots["int8"] = slots["int8"].repeat_interleave(2, dim=2)[..., ::2]
@@ -48,6 +58,7 @@ class Quantised(Engine):
         self.meet()
         for name, slots in self.layers[0].dispatcher.weights.items():
             held = self.tensors[name].view(torch.uint8).view(8, -1)[self.layout[0, self.rank]]
+            slots = torch.stack([slot.view(torch.uint8) for slot in slots]) if name == "int4" else slots
             assert torch.equal(slots.contiguous().view(torch.uint8).view(len(slots), -1), held), name
 
 
@@ -60,6 +71,9 @@ def test_any_dtype_and_stride_moves_bit_for_bit_with_its_scales(source):
                 engine.send(engine.plan(plans))
                 engine.serve_until(plans)
                 engine()
+        for name, whole in engine.tensors.items():
+            engine.layers[0].dispatcher.load(name, whole)
+        engine()
 
     on_ranks(3, body)
 
@@ -103,6 +117,78 @@ def test_damaged_bytes_are_never_committed_and_the_next_plan_is(source):
             engine()
 
     on_ranks(2, body)
+
+
+def test_another_experts_intact_bytes_fail_the_checksum():
+    form = RowFormat({"w": torch.zeros(2, 4)})
+    row = torch.ones(form.size, dtype=torch.uint8)
+    assert not torch.equal(form.checksum(row, 1), form.checksum(row, 2))
+
+
+def staging_of(engine):
+    native = NativeEngine(engine, engine.rank, engine.group.size())
+    staging = make_staging("host", native, Device(torch.device("cpu")), None, False)
+    staging.open(engine.layout, Membership(engine.group, 60))
+    return staging
+
+
+def test_staging_that_is_never_committed_does_not_make_moves_look_dear(monkeypatch):
+    clock = threading.local()
+    monkeypatch.setattr(_staging, "time", SimpleNamespace(perf_counter=lambda: next(clock.ticks)))
+
+    def body(group, dropped):
+        clock.ticks, engine = itertools.count(), Engine(group)
+        staging = staging_of(engine)
+        for _ in range(dropped + 1):
+            migration = Migration(engine.layout, 8, engine.rank, staging, wake=lambda: None)
+            migration.propose(0, engine.plan(1))
+            migration.advance()
+        assert staging.transfer_seconds == 0
+        staging.apply(migration._commit)
+        return staging.transfer_seconds
+
+    assert on_ranks(2, lambda group: body(group, 20)) == on_ranks(2, lambda group: body(group, 0)) != [0, 0]
+
+
+def test_a_store_that_all_ranks_keep_still_has_the_experts_of_a_rank_that_is_gone():
+    def body(group):
+        engine = Engine(group)
+        staging = staging_of(engine)
+        rows = [staging.stored(0, expert).clone() for expert in range(8)]
+        engine.layers[0].dispatcher.weights["down"].zero_()
+        for keep in (True, bool(engine.rank)):
+            staging.open(engine.layout, Membership(group, 60), keep)
+            yield all(torch.equal(row, staging.stored(0, expert)) for expert, row in enumerate(rows))
+
+    assert on_ranks(2, lambda group: list(body(group))) == [[True, False]] * 2
+
+
+def test_stores_of_ranks_in_separate_containers_add_up_against_their_machine(monkeypatch):
+    for module in (_store, _room):
+        monkeypatch.setattr(module, "host_name", lambda: str(threading.get_ident()))
+    [size, _] = on_ranks(2, lambda group: len(staging_of(Engine(group))._store._memory))
+    monkeypatch.setattr(_room.psutil, "virtual_memory", lambda: SimpleNamespace(available=1.5 * size))
+    with pytest.raises(EplbError, match="in this machine"):
+        on_ranks(2, lambda group: staging_of(Engine(group)))
+
+
+@pytest.mark.parametrize(
+    ("own", "folder", "limit", "usage", "cache"),
+    [
+        ("0::/pod/rank", "pod", "memory.max", "memory.current", "inactive_file"),
+        ("4:memory:/hidden", "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    ],
+)
+def test_a_cgroup_has_room_for_its_limit_less_its_usage_but_for_page_cache(
+    own, folder, limit, usage, cache, tmp_path, monkeypatch
+):
+    (tmp_path / folder).mkdir()
+    (tmp_path / "own").write_text(own)
+    for name, text in {limit: "1000", usage: "900", "memory.stat": f"anon 600\n{cache} 300"}.items():
+        (tmp_path / folder / name).write_text(text)
+    monkeypatch.setattr(_room, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(_room, "_OWN_CGROUP", tmp_path / "own")
+    assert [bool(_room.lack_of_room(size, Membership(None, 60))) for size in (400, 401)] == [False, True]
 
 
 def test_transfers_between_ranks_start_only_on_the_forward_thread(monkeypatch):

@@ -37,6 +37,7 @@ def differing_replicas(engine: Engine, layout: np.ndarray, membership: Membershi
     """The copies that would make every replica equal to its expert's first holder. The same on all ranks."""
     replicas = replica_counts(layout, engine.num_experts)
     shared = replicas[np.arange(len(layout))[:, None, None], layout] > 1
+    shared &= layout >= 0
 
     def own_checksums() -> list[list[int]]:
         sums = np.zeros_like(layout[:, 0])
@@ -58,9 +59,11 @@ def without_twins(layout: np.ndarray, experts: int) -> tuple[np.ndarray, list[Sl
     check_fit(experts, *layout.shape[1:])
     mended, copies = layout.copy(), []
     ordered = np.sort(layout)
-    for layer, rank in np.argwhere((ordered[..., 1:] == ordered[..., :-1]).any(-1)).tolist():
+    for layer, rank in np.argwhere(
+        ((ordered[..., 1:] == ordered[..., :-1]) & (ordered[..., 1:] >= 0)).any(-1)
+    ).tolist():
         held = layout[layer, rank]
-        twins = np.setdiff1d(np.arange(len(held)), np.unique(held, return_index=True)[1])
+        twins = np.setdiff1d(np.flatnonzero(held >= 0), np.unique(held, return_index=True)[1])
         for slot, expert in zip(twins.tolist(), np.setdiff1d(np.arange(experts), held).tolist(), strict=False):
             mended[layer, rank, slot] = expert
             copies.append(SlotCopy(layer, _first_holder(layout[layer], expert), (rank, slot)))
@@ -81,5 +84,4 @@ def copy_slots(engine: Engine, copies: Sequence[SlotCopy], membership: Membershi
                 row = torch.empty(form.size, dtype=torch.uint8, device="cpu")
                 membership.gloo.recv([row], sender, 0).wait()
             with torch.inference_mode():
-                for part, packed in form.pairs(weights, target, row):
-                    part.copy_(packed)
+                form.unpack(weights, target, row)

@@ -7,14 +7,17 @@ import torch
 
 from eplb.core import TransferError
 from eplb.worker._engine import Weights
+from eplb.worker.move._formats import as_bits, check_movable, fill_slot, private_format
 
 _ALIGN = 64
-# Copies go through integers, which every device can copy bit for bit; float8 and float4 kernels are often missing.
-_SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _describe(weights: Weights) -> list[str]:
-    return [f"{name} {part[0].dtype} {(len(part), *part[0].shape)}" for name, part in sorted(weights.items())]
+    return [
+        f"{name} {part[0].dtype} {(len(part), *part[0].shape)}"
+        + ("" if (form := private_format(part[0])) is None else f" in format {form}")
+        for name, part in sorted(weights.items())
+    ]
 
 
 def copy_bytes(target: torch.Tensor, source: torch.Tensor) -> None:
@@ -29,6 +32,8 @@ class RowFormat:
     """Where each of a layer's tensors lies in a row."""
 
     def __init__(self, weights: Weights) -> None:
+        for name, part in weights.items():
+            check_movable(name, part)
         self.description = _describe(weights)
         self.expert_bytes = sum(tensor[0].nbytes for tensor in weights.values())
         self._starts = {}
@@ -45,18 +50,21 @@ class RowFormat:
                 "Attach after the weights have their final form."
             )
 
-    def pairs(self, weights: Weights, slot: int, row: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """For each tensor, its view in `slot` and the matching view in `row`."""
-        pairs = []
+    def parts(self, weights: Weights, slot: int, row: torch.Tensor) -> list[tuple[str, torch.Tensor, torch.Tensor]]:
+        """For each of the expert's tensors: its name, the tensor in `slot`, and the matching view of `row`."""
+        parts = []
         for name, start in self._starts.items():
-            tensor = weights[name][slot].detach()
-            part = tensor.view(_SAME_SIZE.get(tensor.element_size(), tensor.dtype))
-            pairs.append((part, row[start : start + part.nbytes].view(part.dtype).view(part.shape)))
-        return pairs
+            live = weights[name][slot].detach()
+            parts.append((name, live, row[start : start + live.nbytes].view(live.dtype).view(live.shape)))
+        return parts
 
     def pack(self, weights: Weights, slot: int, row: torch.Tensor) -> None:
-        for part, packed in self.pairs(weights, slot, row):
-            packed.copy_(part, non_blocking=True)
+        for _, live, packed in self.parts(weights, slot, row):
+            as_bits(packed).copy_(as_bits(live), non_blocking=True)
+
+    def unpack(self, weights: Weights, slot: int, row: torch.Tensor) -> None:
+        for _, live, packed in self.parts(weights, slot, row):
+            fill_slot(live, packed)
 
     def checksum(self, host_row: torch.Tensor, expert: int) -> torch.Tensor:
         # Seeded with the expert, so that the wrong expert's intact bytes fail too.

@@ -1,5 +1,6 @@
 """The staging pool: experts come into it on the side stream, and leave it for their slots at a commit."""
 
+import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,12 +13,19 @@ from eplb.core import InvalidArgumentError, TransferError
 from eplb.worker._device import Device
 from eplb.worker._engine import Engine
 from eplb.worker.agree import Commit, Membership
-from eplb.worker.move._peers import device_group, start_exchange
+from eplb.worker.move._formats import as_bits, in_format, private_format
+from eplb.worker.move._peers import check_transfer_group, start_exchange
 from eplb.worker.move._rows import RowFormat, copy_bytes
 from eplb.worker.move._store import HostStore, find_hosts
 
+log = logging.getLogger("eplb.worker")
+
 SOURCES = ("host", "peer")
-_DEFAULT_BYTES = 256 * 2**20
+DEFAULT_STAGING_BYTES = 256 * 2**20
+
+
+def _kind(name: str, tensor: torch.Tensor) -> tuple[Any, ...]:
+    return name, tensor.shape, tensor.dtype, private_format(tensor)
 
 
 class Staging:
@@ -32,28 +40,46 @@ class Staging:
         self.formats = [RowFormat(engine.weights(layer)) for layer in range(layers)]
         self.expert_bytes = max(form.expert_bytes for form in self.formats)
         row = max(form.size for form in self.formats)
-        fitting = (_DEFAULT_BYTES if staging_bytes is None else staging_bytes) // (row * self._halves)
+        fitting = (DEFAULT_STAGING_BYTES if staging_bytes is None else staging_bytes) // (row * self._halves)
         if staging_bytes is not None and fitting < self._halves:
             raise InvalidArgumentError(
                 f"staging_bytes is {staging_bytes}, too small to move an expert. Give at least {row * self._halves**2}."
             )
         self.capacity = max(self._halves, min(fitting, layers * slots))
-        self._pool = device.zeros((self._halves * self.capacity, row), torch.uint8)
+        self._pool = device.zeros((self._pool_rows(), row), torch.uint8)
         self._host_row = device.pinned((row,), torch.uint8) if checksum else None
-        self.pool_bytes = self._pool.nbytes
+        # A slot in a private format is written from a buffer of that format. Layers that are alike share them.
+        self._formatted: dict[tuple[Any, ...], list[torch.Tensor]] = {}
+        for layer in range(layers):
+            for name, part in engine.weights(layer).items():
+                if (form := private_format(part[0])) is not None and _kind(name, part[0]) not in self._formatted:
+                    plain = device.zeros(tuple(part[0].shape), part[0].dtype)
+                    self._formatted[_kind(name, part[0])] = [in_format(plain, form) for _ in range(self.capacity)]
+        self.pool_bytes = self._pool.nbytes + sum(one.nbytes for kind in self._formatted.values() for one in kind)
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._tables: Any = None
         self._released = device.mark()
-        self._seconds, self._timed_experts = 0.0, 0
+        # Only commits that were applied count, or plans that were dropped would make moves look dear.
+        self._staged_seconds, self._seconds, self._timed_experts = 0.0, 0.0, 0
         self.bytes_moved = 0
+
+    def _pool_rows(self) -> int:
+        return self.capacity
 
     @property
     def transfer_seconds(self) -> float:
         return self._seconds / self._timed_experts if self._timed_experts else 0.0
 
-    def open(self, layout: np.ndarray, membership: Membership) -> None:
-        """Get hold of the source of experts. All ranks call it together, while their slots hold `layout`."""
+    def open(self, layout: np.ndarray, membership: Membership, keep: bool = False) -> None:
+        """Get hold of the source of experts. All ranks call it together, while their slots hold `layout`.
+
+        It may be called again, with other ranks. A host store stays as it is if every rank passes `keep`.
+        """
         raise NotImplementedError
+
+    def stored(self, layer: int, expert: int) -> torch.Tensor | None:
+        """The expert's row in host memory, if there is a host store."""
+        return None
 
     def refresh(self, layout: np.ndarray, weights_changed: bool) -> None:
         """Go on after the engine has used the slots. All ranks call it together."""
@@ -61,23 +87,35 @@ class Staging:
 
     def release(self) -> None:
         """Let go of the large buffers. A staged commit can still be applied."""
-        self._pool = self._pool.new_empty(0)
+        self._pool, self._formatted = self._pool.new_empty(0), {}
 
     def stage(self, commit: Commit) -> None:
         layers = sorted({move.layer for move in commit.moves})
-        self._copies = []
-        weights = {layer: self._engine.weights(layer) for layer in layers}
+        self._copies, self._staged_seconds = [], 0.0
         # The pool and the spare tables are free when the last commit's copies have run, not when they were queued.
         with self._on_side(after=self._released):
             for layer in layers:
-                self.formats[layer].check(weights[layer])
+                self.formats[layer].check(self._engine.weights(layer))
             self._tables = self._engine.prepare(commit.layout, layers)
-            for index, move in enumerate(commit.arriving):
-                self._copies += self.formats[move.layer].pairs(weights[move.layer], move.slot, self._pool[index])
         with self._timed(), self._on_side():
             self._fetch(commit)
         if not self.hosts:
-            self._verify(commit)
+            self._make_ready(commit)
+
+    def _make_ready(self, commit: Commit) -> None:
+        """Once the experts are in the pool: check them, and list the copies so that `apply` has only those to do."""
+        self._verify(commit)
+        weights = {layer: self._engine.weights(layer) for layer in {move.layer for move in commit.arriving}}
+        with self._on_side():
+            for index, move in enumerate(commit.arriving):
+                for name, live, staged in self.formats[move.layer].parts(
+                    weights[move.layer], move.slot, self._pool[index]
+                ):
+                    if (form := private_format(live)) is None:
+                        self._copies.append((as_bits(live), as_bits(staged)))
+                    else:
+                        buffer = self._formatted[_kind(name, live)][index]
+                        self._copies.append((live, buffer.copy_(in_format(staged, form), non_blocking=True)))
 
     def _fetch(self, commit: Commit) -> None:
         raise NotImplementedError
@@ -94,7 +132,9 @@ class Staging:
                 live.copy_(staged, non_blocking=True)
             self._engine.install(self._tables)
         self._released, self._copies = self._device.mark(), []
-        self._timed_experts += len(commit.arriving)
+        if commit.arriving:
+            self._seconds += self._staged_seconds
+            self._timed_experts += len(commit.arriving)
         self.bytes_moved += sum(self.formats[move.layer].expert_bytes for move in commit.arriving)
 
     def _row(self, index: int, layer: int) -> torch.Tensor:
@@ -126,18 +166,29 @@ class Staging:
     def _timed(self) -> Iterator[None]:
         began = time.perf_counter()
         yield
-        self._seconds += time.perf_counter() - began
+        self._staged_seconds += time.perf_counter() - began
 
 
 class StoreStaging(Staging):
     """Experts come from the host store."""
 
-    def open(self, layout: np.ndarray, membership: Membership) -> None:
-        store = HostStore(self.formats, self._engine.num_experts, membership, find_hosts(membership))
-        self._store: HostStore | None = store
+    _store: HostStore | None = None
+    _pinned: torch.Tensor | None = None
+
+    def open(self, layout: np.ndarray, membership: Membership, keep: bool = False) -> None:
+        hosts, kept = find_hosts(membership), all(membership.gather(keep and self._store is not None))
+        if kept and self._store:
+            self._store.regroup(membership, hosts)
+        else:
+            self._store = None  # first, so that the host need not hold two
+            self._store = HostStore(self.formats, self._engine.num_experts, membership, hosts)
         # Pinning the store itself would lock every expert in memory; a pinned copy of the pool is bounded.
-        self._pinned = None if self._device.is_host else self._device.pinned(tuple(self._pool.shape), torch.uint8)
-        self.refresh(layout, True)
+        if self._pinned is None and not self._device.is_host:
+            self._pinned = self._device.pinned(tuple(self._pool.shape), torch.uint8)
+        self.refresh(layout, not kept)
+
+    def stored(self, layer: int, expert: int) -> torch.Tensor | None:
+        return self._store.row(layer, expert) if self._store else None
 
     def refresh(self, layout: np.ndarray, weights_changed: bool) -> None:
         super().refresh(layout, weights_changed)
@@ -159,37 +210,72 @@ class StoreStaging(Staging):
 
 
 class PeerStaging(Staging):
-    """Experts come from the ranks that hold them. The pool's second half holds what this rank sends."""
+    """Experts come from the ranks that hold them.
+
+    They travel over gloo, through pinned memory: a second device communicator that ran beside the engine's could
+    deadlock with it. An engine's `transfer_group` sends from device to device, in line with the forward passes.
+    """
 
     _halves = 2
 
-    def open(self, layout: np.ndarray, membership: Membership) -> None:
+    def __init__(
+        self, engine: Engine, device: Device, staging_bytes: int | None, checksum: bool, transfer_group: Any
+    ) -> None:
+        self._transfer_group = transfer_group
+        self._through_host = transfer_group is None and not device.is_host
+        super().__init__(engine, device, staging_bytes, checksum)
+
+    def _pool_rows(self) -> int:
+        return self.capacity * (1 if self._through_host else 2)
+
+    def open(self, layout: np.ndarray, membership: Membership, keep: bool = False) -> None:
         self._rank, self.hosts = membership.rank, find_hosts(membership)
-        on_host = self._device.torch.type == "cpu" or membership.size == 1
-        self._group = membership.new_gloo("experts") if on_host else device_group(membership, self._device.torch)
+        # The engine's group serves once: a second opening means that it broke, or that the ranks have changed.
+        given, self._transfer_group = self._transfer_group, None
+        direct = all(membership.gather(given is not None))
+        if direct:
+            check_transfer_group(given, membership, self._device.torch)
+        elif given is not None:
+            log.warning("not every rank has a transfer_group, so experts travel through host memory")
+        self._group = given if direct else membership.new_gloo("experts")
+        self._through_host = not direct and not self._device.is_host
+        # What arrives, and then what this rank sends.
+        shape = 2 * self.capacity, self._pool.shape[1]
+        self._wire = self._device.pinned(shape, torch.uint8) if self._through_host else self._pool
         self.refresh(layout, True)
         self._sends: list[tuple[torch.Tensor, int]] = []
         self._receives: list[tuple[torch.Tensor, int]] = []
         self._waits: list[Any] = []
+        self._exchanged: Any = None
         self._failure: RuntimeError | None = None
 
+    def release(self) -> None:
+        super().release()
+        self._wire, self._sends, self._receives = self._pool, [], []
+
     def _fetch(self, commit: Commit) -> None:
-        rank = self._rank
-        self._receives = [(self._row(i, move.layer), move.sender) for i, move in enumerate(commit.arriving)]
+        rank, sizes = self._rank, [form.size for form in self.formats]
+        self._receives = [(self._wire[i, : sizes[move.layer]], move.sender) for i, move in enumerate(commit.arriving)]
         self._sends = []
         for index, move in enumerate((move for move in commit.moves if move.sender == rank), start=self.capacity):
-            form, row = self.formats[move.layer], self._row(index, move.layer)
+            form, row = self.formats[move.layer], self._wire[index, : sizes[move.layer]]
             form.pack(
                 self._engine.weights(move.layer), commit.before[move.layer, rank].tolist().index(move.expert), row
             )
             if self._checksum:
-                form.seal(row).copy_(form.checksum(self._download(row), move.expert))
+                self._device.finish()
+                form.seal(row).copy_(form.checksum(row if row.is_cpu else self._download(row), move.expert))
             self._sends.append((row, move.rank))
 
     def exchange(self, commit: Commit) -> None:
         try:
-            with self._device.side():
-                self._waits = start_exchange(self._group, self._sends, self._receives)
+            self._waits = start_exchange(self._group, self._sends, self._receives)
+            if not self._wire.is_cpu:
+                # This makes the forward stream wait, not the host. So the transfer starts after the last pass and
+                # ends before the next, and never holds the device while one of the engine's collectives needs it.
+                for work in self._waits:
+                    work.wait()
+                self._waits, self._exchanged = [], self._device.mark()
         except RuntimeError as error:
             self._failure = error  # for the daemon thread: the forward pass must not raise
 
@@ -198,13 +284,21 @@ class PeerStaging(Staging):
         try:
             if failure:
                 raise failure
-            with self._timed(), self._on_side():
+            with self._timed(), self._on_side(after=self._exchanged):
                 for work in waits:
                     work.wait()
+                for index, (row, _) in enumerate(self._receives if self._through_host else []):
+                    self._pool[index, : len(row)].copy_(row, non_blocking=True)
         except RuntimeError as error:
             raise TransferError(f"the exchange with other ranks failed: {error}") from error
-        self._verify(commit)
+        self._make_ready(commit)
 
 
-def make_staging(source: str, engine: Engine, device: Device, staging_bytes: int | None, checksum: bool) -> Staging:
-    return (PeerStaging if source == "peer" else StoreStaging)(engine, device, staging_bytes, checksum)
+def make_staging(
+    source: str, engine: Engine, device: Device, staging_bytes: int | None, checksum: bool, transfer_group: Any = None
+) -> Staging:
+    if source == "peer":
+        return PeerStaging(engine, device, staging_bytes, checksum, transfer_group)
+    if transfer_group is not None:
+        raise InvalidArgumentError('transfer_group carries experts only with source="peer". Pass that too.')
+    return StoreStaging(engine, device, staging_bytes, checksum)

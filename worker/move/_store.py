@@ -3,49 +3,26 @@
 import ctypes
 import mmap
 import os
-import secrets
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import accumulate
-from pathlib import Path
 
 import numpy as np
-import psutil
 import torch
 
 from eplb.core import TransferError
 from eplb.worker._device import Device
 from eplb.worker._engine import Engine, Weights
 from eplb.worker.agree import Membership
+from eplb.worker.move._room import host_name, lack_of_room
 from eplb.worker.move._rows import RowFormat
 
 _CLOSE_ON_EXEC = 1
-
-
-def host_name() -> str:
-    """The same for processes that share a machine, a container and a user, and so can open each other's memory."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{boot}/{os.readlink('/proc/self/ns/pid')}/{os.readlink('/proc/self/ns/net')}/{os.getuid()}"
-    except OSError:
-        return secrets.token_hex(8)
 
 
 def find_hosts(group: Membership) -> list[int]:
     """For each rank, the first rank on its host."""
     names = group.gather(host_name())
     return [names.index(name) for name in names]
-
-
-def _check_room(size: int) -> None:
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # no container, or "max"
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    if size > free:
-        raise TransferError(
-            f"the host store needs {size / 1e9:.1f} GB, but {free / 1e9:.1f} GB is free. "
-            'Use source="peer", which keeps no host copy.'
-        )
 
 
 def _nameless_file() -> int:
@@ -60,11 +37,13 @@ def shared_bytes(size: int, group: Membership, hosts: Sequence[int]) -> torch.Te
     """`size` bytes that a host's ranks share. The memory has no name, so no crash can leave it behind."""
     first = hosts[group.rank]
     opened: list[int] = []
+    lack = lack_of_room(size if group.rank == first else 0, group)
 
     def create() -> str:
         if group.rank != first:
             return ""
-        _check_room(size)
+        if lack:
+            raise TransferError(f'the host store {lack}. Use source="peer", which keeps no host copy.')
         if hosts.count(first) == 1:
             return ""
         opened.append(_nameless_file())
@@ -96,6 +75,10 @@ class HostStore:
         self._starts = [0, *accumulate(experts * row.size for row in formats)]
         self._memory = shared_bytes(self._starts[-1], group, hosts)
 
+    def regroup(self, group: Membership, hosts: Sequence[int]) -> None:
+        """Go on with ranks that all had a part in this store or in another host's."""
+        self._group, self._hosts = group, hosts
+
     def row(self, layer: int, expert: int) -> torch.Tensor:
         size = self._formats[layer].size
         start = self._starts[layer] + expert * size
@@ -111,7 +94,7 @@ class HostStore:
     def _write_own(self, layer: int, layout: np.ndarray, weights: Weights, device: Device, checksum: bool) -> None:
         rank, form = self._group.rank, self._formats[layer]
         form.check(weights)
-        earlier = {e for other in range(rank) if self._hosts[other] == self._hosts[rank] for e in layout[other]}
+        earlier = {-1} | {e for other in range(rank) if self._hosts[other] == self._hosts[rank] for e in layout[other]}
         own = [(slot, expert) for slot, expert in enumerate(layout[rank].tolist()) if expert not in earlier]
         with device.side(after=device.mark()):
             for slot, expert in own:

@@ -1,8 +1,10 @@
 """Counting the tokens that one layer routes to each expert."""
 
+import threading
 import time
+import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,9 +12,26 @@ import torch
 
 from eplb.core import InvalidArgumentError
 from eplb.worker._device import device_api, resolve_device
-from eplb.worker.native._routing import ROWS_PREPARED, prepared_ones
+from eplb.worker.native import _kernels
+from eplb.worker.native._call import Tally
+from eplb.worker.native._routing import prepared_ones
 
 _TIMINGS_KEPT = 16
+_LAYERS_PER_BLOCK = 128
+
+
+class CounterBlock:
+    """Many layers' counters as the rows of one tensor, so that a step reads and clears them in two launches.
+
+    Rows are handed out when collectors are made, since moving them at attach would break a graph captured before.
+    """
+
+    def __init__(self, experts: int, device: torch.device) -> None:
+        self.bins = torch.zeros(_LAYERS_PER_BLOCK, experts + 2, dtype=torch.int32, device=device)
+        self.used = 0
+
+
+_open_blocks: weakref.WeakValueDictionary[tuple[int, int, torch.device], CounterBlock] = weakref.WeakValueDictionary()
 
 
 class LayerCounters:
@@ -21,12 +40,23 @@ class LayerCounters:
     def __init__(self, num_experts: int, device: str | torch.device = "cpu") -> None:
         if num_experts < 1:
             raise InvalidArgumentError(f"num_experts is {num_experts}; expected at least 1.")
+        place = resolve_device(device)
+        block = _open_blocks.get(key := (threading.get_ident(), num_experts, place))
         with torch.inference_mode(False):
-            self.counts = torch.zeros(num_experts, dtype=torch.int64, device=resolve_device(device))
-        # scatter_add_ takes a source that is longer than its index, which saves making a view at every call.
-        self.ones = prepared_ones(self.counts.device)
+            if block is None or block.used == _LAYERS_PER_BLOCK:
+                block = _open_blocks[key] = CounterBlock(num_experts, place)
+            self.block, self.row = block, block.used
+            block.used += 1
+            self.bins = block.bins[self.row].zero_()
+            self.counts = self.bins[1:-1]
+        self.ones, self.kernels = prepared_ones(place), _kernels.choose_kernels(place)
         self._api = device_api(self.counts.device)
         self.timings: deque[tuple[int, Any, Any]] = deque(maxlen=_TIMINGS_KEPT)
+
+    def tally(self, valid: torch.Tensor | None) -> Tally:
+        if valid is not None and valid.dtype is torch.bool and not valid.dim():
+            return Tally(self.bins, enabled=valid)  # one flag for all tokens, and not their number
+        return Tally(self.bins, False, valid)
 
     def now(self) -> Any:
         if not self._api:
@@ -46,6 +76,20 @@ class LayerCounters:
         return rows, seconds
 
 
+def counter_runs(layers: Sequence[LayerCounters]) -> list[tuple[slice, torch.Tensor]]:
+    """The layers' bins as few tensors `[layers, bins]`, each with the layers that it covers. Usually there is one."""
+    breaks = [
+        index
+        for index, layer in enumerate(layers)
+        if not index or layer.block is not layers[index - 1].block or layer.row != layers[index - 1].row + 1
+    ]
+    with torch.inference_mode(False):
+        return [
+            (slice(first, end), layers[first].block.bins[layers[first].row :][: end - first])
+            for first, end in zip(breaks, [*breaks[1:], len(layers)], strict=True)
+        ]
+
+
 class ExpertLoadCollector:
     """One layer's token counts. Keep it on the MoE module as `expert_load_collector`."""
 
@@ -55,15 +99,13 @@ class ExpertLoadCollector:
     def collect(self, expert_ids: torch.Tensor, valid: torch.Tensor | None = None) -> None:
         """Count `expert_ids` `[tokens, top_k]`, without a host sync.
 
-        Tokens where `valid` `[tokens]` is false are padding: they are left out, and their ids may be anything.
+        Ids out of range are left out, and so are the tokens where `valid` `[tokens]` is false. `valid` may also be
+        one integer on the device, of shape `[]`: the number of leading tokens that are real.
         """
-        if valid is None:
-            ids = expert_ids.ravel()
-            ones = self.state.ones if ids.numel() <= ROWS_PREPARED else self.state.ones[:1].expand_as(ids)
-            self.state.counts.scatter_add_(0, ids if ids.dtype is torch.int64 else ids.long(), ones)
-        else:
-            real = valid.bool().long().view(-1, *[1] * (expert_ids.dim() - 1)).expand_as(expert_ids)
-            self.state.counts.scatter_add_(0, (expert_ids * real).flatten(), real.flatten())
+        state = self.state
+        tally = state.tally(valid)
+        tally.check(expert_ids)
+        _kernels.count(state.kernels, expert_ids, tally, state.ones)
 
     @contextmanager
     def timed(self, rows: int) -> Iterator[None]:

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import nn
-from torch.compiler import is_compiling
 
 from eplb.core import InvalidArgumentError, interleaved_layout, slots_per_rank
 from eplb.worker._device import resolve_device
+from eplb.worker._engine import Weights
+from eplb.worker.move import fill_slot
+from eplb.worker.native._collector import ExpertLoadCollector
 from eplb.worker.native._layer_slots import LayerSlots
-from eplb.worker.native._routing import ROWS_PREPARED
 
 
 def start_layout(num_experts: int, ranks: int, spare_slots: int = 1) -> np.ndarray:
@@ -25,23 +26,28 @@ def start_layout(num_experts: int, ranks: int, spare_slots: int = 1) -> np.ndarr
 class DynamicDispatcher:
     """One layer's slots and routing. Keep it on the MoE module as `dispatcher`.
 
-    `weights` holds this rank's experts in the order of `layout[rank]`: named tensors `[slots, ...]`, or a module,
-    of which every parameter and buffer with one row per slot counts. They are changed in place when experts move.
-    `layout` is `[ranks, slots]`. In mode "a2a" a rank routes its own tokens; in "ag" each routes all of them.
-    """
+    `weights` holds this rank's experts in the order of `layout[rank]`: named tensors `[slots, ...]` or lists with a
+    tensor for each slot, or a module, of which every parameter and buffer with one row per slot counts. They are
+    changed in place when experts move. `layout` is `[ranks, slots]`, with -1 for an empty slot. In mode "a2a" a rank
+    routes its own tokens; in "ag" each routes all of them.
 
-    _last_views: tuple[Any, ...] = (None, None, None)
+    With `dispatch="static"` replicas get even shares, and with "level" shares that level each step's load.
+    `wake_cost` is the time, in tokens, that a slot with any tokens takes to read its weights; with "auto", `attach`
+    measures it. Levelling and the split of `ExpertParallelLayer` wake a replica only where that pays.
+    """
 
     def __init__(
         self,
-        weights: Mapping[str, torch.Tensor] | nn.Module,
+        weights: Weights | nn.Module,
         layout: ArrayLike,
         *,
         num_experts: int,
         rank: int,
         mode: str = "a2a",
+        dispatch: str = "static",
+        wake_cost: float | str = 0,
     ) -> None:
-        self.state = LayerSlots(weights, layout, num_experts, rank, mode)
+        self.state = LayerSlots(weights, layout, num_experts, rank, mode, dispatch, wake_cost)
         self.num_experts, self.rank, self.mode = num_experts, rank, mode
 
     @classmethod
@@ -54,6 +60,8 @@ class DynamicDispatcher:
         spare_slots: int = 1,
         mode: str = "a2a",
         device: str | torch.device | None = None,
+        dispatch: str = "static",
+        wake_cost: float | str = 0,
     ) -> "DynamicDispatcher":
         """Copy this rank's share out of named tensors `[experts, ...]`, which are not kept."""
         sizes = {name: len(tensor) if tensor.dim() else 0 for name, tensor in experts.items()}
@@ -64,7 +72,7 @@ class DynamicDispatcher:
         own = layout[rank % ranks].tolist()
         target = None if device is None else resolve_device(device)
         slots = {name: torch.stack([tensor.detach()[e] for e in own]).to(target) for name, tensor in experts.items()}
-        return cls(slots, layout, num_experts=count, rank=rank, mode=mode)
+        return cls(slots, layout, num_experts=count, rank=rank, mode=mode, dispatch=dispatch, wake_cost=wake_cost)
 
     @property
     def layout(self) -> np.ndarray:
@@ -72,30 +80,30 @@ class DynamicDispatcher:
         return self.state.layout.copy()
 
     @property
-    def weights(self) -> dict[str, torch.Tensor]:
-        """The tensors `[slots, ...]` that move with an expert."""
+    def weights(self) -> dict[str, Any]:
+        """What moves with an expert: tensors `[slots, ...]`, or lists with one for each slot."""
         return self.state.weights
 
-    def route(self, expert_ids: torch.Tensor) -> torch.Tensor:
+    def route(
+        self,
+        expert_ids: torch.Tensor,
+        valid: torch.Tensor | None = None,
+        *,
+        collector: ExpertLoadCollector | None = None,
+        load: torch.Tensor | None = None,
+        keep_padding: bool = False,
+        dtype: torch.dtype = torch.int64,
+    ) -> torch.Tensor:
         """Global slots, `rank * slots + slot`, for `expert_ids` `[tokens, top_k]`; no host sync.
 
-        Replicas get even shares. Padding must have an id from -1 to `num_experts - 1`, and gets some valid slot.
+        Ids out of range are padding, and are spread over the filled slots, or become -1 with `keep_padding`. With a
+        `collector`, the same launch does its `collect(expert_ids, valid)`. For "level" in mode "a2a", `load`
+        `[experts]` is this step's rows on all ranks together; without it a rank levels its own.
         """
-        if not is_compiling():
-            shape, lanes, table = self._last_views
-            if shape == expert_ids.shape:
-                return table.gather(-1, lanes.add(expert_ids))
-            if expert_ids.dim() and expert_ids.numel() <= ROWS_PREPARED:
-                # Making these views costs half as much as the lookup, and batch sizes repeat.
-                table = self.state.table.view(-1).expand(*expert_ids.shape[:-1], -1)
-                self._last_views = expert_ids.shape, self._lanes_like(expert_ids), table
-        return self.state.table.take(self._lanes_like(expert_ids) + expert_ids)
-
-    def _lanes_like(self, expert_ids: torch.Tensor) -> torch.Tensor:
-        rows = expert_ids.numel()
-        return (self.state.lanes[:rows] if rows <= ROWS_PREPARED else self.state.lane_starts(rows)).view(
-            expert_ids.shape
-        )
+        if collector is None and valid is not None:
+            raise InvalidArgumentError("valid says which tokens are counted, so it needs a collector. Pass one.")
+        tally = None if collector is None else collector.state.tally(valid)
+        return self.state.router.route(expert_ids, tally, load, keep_padding, dtype)
 
     def load(self, name: str, experts: torch.Tensor) -> None:
         """Fill the slots of tensor `name` from `experts` `[experts, ...]`, following the live layout.
@@ -107,10 +115,9 @@ class DynamicDispatcher:
         slots = self.weights.get(name)
         if slots is None:
             raise InvalidArgumentError(f"there is no tensor {name!r}. Choose from {', '.join(self.weights)}.")
-        if experts.shape != (self.num_experts, *slots.shape[1:]):
-            raise InvalidArgumentError(
-                f"{name} has shape {tuple(experts.shape)}; expected {(self.num_experts, *slots.shape[1:])}."
-            )
+        if experts.shape != (wanted := (self.num_experts, *slots[0].shape)):
+            raise InvalidArgumentError(f"{name} has shape {tuple(experts.shape)}; expected {wanted}.")
         with torch.inference_mode():
             for slot, expert in enumerate(self.state.layout[self.rank].tolist()):
-                slots[slot].copy_(experts[expert])
+                if expert >= 0:
+                    fill_slot(slots[slot], experts[expert])

@@ -10,8 +10,11 @@ from torch import nn
 from eplb.core import InvalidArgumentError, TransferError
 from eplb.worker._engine import Engine, Weights
 from eplb.worker._lifecycle import Lifecycle
-from eplb.worker.native._collector import ExpertLoadCollector
+from eplb.worker.agree import Membership, rank_and_size
+from eplb.worker.native._collector import ExpertLoadCollector, counter_runs
 from eplb.worker.native._dispatcher import DynamicDispatcher
+from eplb.worker.native._layer import ExpertParallelLayer
+from eplb.worker.native._wake import agreed_wake_cost
 
 
 def moe_layers(module: nn.Module) -> dict[str, Any]:
@@ -57,7 +60,7 @@ def _check_layers(layers: dict[str, Any], rank: int, ranks: int) -> None:
                 f"layer {name!r} has {state.num_experts} experts on {places[0]}, its table on {places[1]} and "
                 f"{len(counts)} counters on {places[2]}. Build all of them alike, on the final device."
             )
-        shapes.add(f"{state.num_experts} experts, {state.layout.shape[1]} slots, {state.mode}, {places[0]}")
+        shapes.add(f"{state.num_experts} experts, {state.mode}, {places[0]}")
     if len(shapes) > 1:
         raise InvalidArgumentError(
             f"the MoE layers differ: {'; '.join(sorted(shapes))}. Attach each kind on its own, as a job of its own."
@@ -65,17 +68,61 @@ def _check_layers(layers: dict[str, Any], rank: int, ranks: int) -> None:
 
 
 class NativeEngine(Engine):
+    can_drain = True
+
     def __init__(self, model: nn.Module, rank: int, ranks: int) -> None:
         self._layers = moe_layers(model)
         _check_layers(self._layers, rank, ranks)
         self._slots = [layer.dispatcher.state for layer in self._layers.values()]
         self._counters = [layer.expert_load_collector.state for layer in self._layers.values()]
-        self._counts = [counters.counts for counters in self._counters]
+        self._runs = [(layers, bins, bins[:, 1:-1]) for layers, bins in counter_runs(self._counters)]
         self.num_experts, self.mode = self._slots[0].num_experts, self._slots[0].mode
-        self.start_layout = np.stack([slots.layout for slots in self._slots])
+        self.dispatch = "split" if all(slots.rule == "split" for slots in self._slots) else "even"
+        self.wake_cost = 0.0
+        self._read_slots()
+
+    def _read_slots(self) -> None:
+        layouts = [slots.layout for slots in self._slots]
+        self.start_layout = np.full((len(layouts), *np.max([layout.shape for layout in layouts], axis=0)), -1)
+        for padded, layout in zip(self.start_layout, layouts, strict=True):
+            padded[:, : layout.shape[1]] = layout
         with torch.inference_mode(False):
-            self._stacked_counts = torch.stack(self._counts)
-            self._spare_tables = torch.stack([slots.table for slots in self._slots])
+            self._spare_tables = [slots.table.clone() for slots in self._slots]
+
+    def agree_on_dispatch(self, membership: Membership) -> None:
+        """All ranks call it together. In all-gather mode, ranks that chose replicas differently would lose tokens."""
+        asked = [f"{slots.dispatch}, {slots.rule}, wake_cost {slots.wake_cost}" for slots in self._slots]
+        membership.check_same({f"the dispatch of layer {layer}": text for layer, text in enumerate(asked)})
+        if automatic := [slots for slots in self._slots if slots.wake_cost == "auto"]:
+            cost = agreed_wake_cost(membership, automatic[0].table.device)
+            for slots in automatic:
+                slots.router.wake_cost = cost
+                slots.show(slots.layout, slots.router.table_for(slots.layout))
+        self.wake_cost = float(np.mean([slots.router.wake_cost for slots in self._slots]))
+
+    def passes(self) -> int | None:
+        """The forward passes so far, if the layers exchange something in each. A graph's replays would go unseen."""
+        layers = list(self._layers.values())
+        return layers[0].passes if all(isinstance(layer, ExpertParallelLayer) for layer in layers) else None
+
+    def regroup(self, group: Any, layout: np.ndarray) -> None:
+        """Serve in `group`, with `layout`, which the slots already hold. Call `agree_on_dispatch` next."""
+        rank, _ = rank_and_size(group)
+        for index, (layer, slots) in enumerate(zip(self._layers.values(), self._slots, strict=True)):
+            slots.regroup(self._without_padding(layout, index), rank)
+            layer.dispatcher.rank = rank
+            if isinstance(layer, ExpertParallelLayer):
+                layer.join(group)
+        self._read_slots()
+        # The last pass may have died half way.
+        self.take_counts(None)
+        self.take_timings()
+
+    def _without_padding(self, layout: np.ndarray, layer: int) -> np.ndarray:
+        width = self._slots[layer].layout.shape[1]
+        if (layout[layer, :, width:] >= 0).any():
+            raise InvalidArgumentError(f"the layout fills more than the {width} slots that layer {layer} has.")
+        return np.array(layout[layer, :, :width], np.int64, order="C")
 
     def belong_to(self, lifecycle: Lifecycle) -> None:
         """From now on a reload or another attach asks `lifecycle` first."""
@@ -86,14 +133,16 @@ class NativeEngine(Engine):
         return self._slots[layer].weights
 
     def take_counts(self, into: torch.Tensor | None) -> None:
-        if into is not None:
-            into.add_(torch.stack(self._counts, out=self._stacked_counts))
-        torch._foreach_zero_(self._counts)
+        for layers, bins, counts in self._runs:
+            if into is not None:
+                into[layers].add_(counts)
+            bins.zero_()
 
     def prepare(self, layout: np.ndarray, layers: Sequence[int]) -> dict[int, np.ndarray]:
-        for layer in layers:
-            self._spare_tables[layer].copy_(self._slots[layer].table_for(layout[layer]))
-        return {layer: layout[layer] for layer in layers}
+        tables = {layer: self._without_padding(layout, layer) for layer in layers}
+        for layer, held in tables.items():
+            self._spare_tables[layer].copy_(self._slots[layer].router.table_for(held))
+        return tables
 
     def install(self, tables: dict[int, np.ndarray]) -> None:
         for layer, layout in tables.items():
@@ -104,8 +153,7 @@ class NativeEngine(Engine):
         return sum(rows), sum(seconds)
 
     def restore(self) -> None:
-        self._slots[0].restore_lanes()  # all layers share these two buffers
-        self._counters[0].ones.fill_(1)
+        self._slots[0].router.restore()  # all layers share those buffers
 
     def layer_outputs(self, probe: Callable[[], object]) -> dict[str, torch.Tensor]:
         """Each MoE layer's first output while `probe` runs, in the order of the calls."""

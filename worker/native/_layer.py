@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from eplb.core import InvalidArgumentError, check_choice
+from eplb.core import EplbError, InvalidArgumentError, check_choice
 from eplb.worker.agree import rank_and_size
 from eplb.worker.native._collector import ExpertLoadCollector
 from eplb.worker.native._dispatcher import DynamicDispatcher
@@ -31,8 +31,9 @@ class ExpertParallelLayer(nn.Module):
 
     `experts(rows [n, hidden], slots [n, 1], weights [n, 1]) -> [n, hidden]` computes with this rank's slots, which
     `dispatcher` manages. With `dispatch="split"` each step's tokens are shared between replicas as `eplb.split`
-    does; with "static" they follow `dispatcher.route`. Every rank calls the layer at every step, if need be with no
-    tokens. Its messages vary in size, so it syncs with the host and cannot be captured in a graph.
+    does, at the dispatcher's `wake_cost`; with "static" they follow `dispatcher.route`. Every rank calls the layer at
+    every step, if need be with no tokens. Its messages vary in size, so it syncs with the host and cannot be captured
+    in a graph.
     """
 
     def __init__(
@@ -45,23 +46,31 @@ class ExpertParallelLayer(nn.Module):
     ) -> None:
         super().__init__()
         check_choice("dispatch", dispatch, DISPATCHES)
+        self.experts, self.dispatcher, self._dispatch = experts, dispatcher, dispatch
+        self.expert_load_collector = ExpertLoadCollector(dispatcher.num_experts, dispatcher.state.table.device)
+        self.join(group)
+        if dispatch == "split":
+            dispatcher.state.rule = "split"
+
+    def join(self, group: Any) -> None:
+        """Private: serve in `group`, which the dispatcher is already made for."""
+        dispatcher = self.dispatcher
         self._rank, self._ranks = rank_and_size(group)
         if (dispatcher.rank, len(dispatcher.layout)) != (self._rank, self._ranks):
             raise InvalidArgumentError(
                 f"the dispatcher is for rank {dispatcher.rank} of {len(dispatcher.layout)}, but this is rank "
                 f"{self._rank} of {self._ranks}. Initialise torch.distributed and pass the expert-parallel `group`."
             )
-        self.experts, self.dispatcher = experts, dispatcher
-        self.expert_load_collector = ExpertLoadCollector(dispatcher.num_experts, dispatcher.state.table.device)
         self._group, self._slots = group, dispatcher.layout.shape[1]
-        self._share_out: Callable[[np.ndarray, np.ndarray, int], tuple[np.ndarray, np.ndarray]] | None = None
-        if dispatch == "split" and dispatcher.layout.size > dispatcher.num_experts:
+        self._share_out: Callable[..., tuple[np.ndarray, np.ndarray]] | None = None
+        if self._dispatch == "split" and dispatcher.layout.size > dispatcher.num_experts:
             from eplb.planner import share_out  # loads numba
 
             self._share_out = share_out
             # Compiled now rather than in the first step.
-            share_out(np.zeros((1, dispatcher.num_experts), np.int64), dispatcher.layout, 0)
-        self.rows_computed = 0
+            nothing = np.zeros((1, dispatcher.num_experts), np.int64)
+            share_out(nothing, dispatcher.layout, 0, int(dispatcher.state.wake_cost != 0))
+        self.rows_computed = self.passes = 0
 
     @torch.compiler.disable
     def forward(
@@ -74,6 +83,7 @@ class ExpertParallelLayer(nn.Module):
         """`hidden` is `[tokens, hidden]`, `expert_ids` and `weights` `[tokens, top_k]`.
 
         Tokens where `valid` `[tokens]` is false are padding: not counted, not computed, and zero in the result.
+        An id out of range, such as -1, adds nothing to its token's result.
         """
         if valid is None:
             return self._serve(hidden, expert_ids, weights, None)
@@ -96,50 +106,74 @@ class ExpertParallelLayer(nn.Module):
             with self.expert_load_collector.timed(len(computed)):
                 computed = self.experts(computed, delivery.slots[:, None], hidden.new_ones(len(computed), 1))
         returned = self._exchange(computed.to(hidden.dtype), delivery.received, delivery.sent)
-        rows = torch.empty_like(returned).index_copy_(0, delivery.order, returned)
+        rows = returned.new_zeros(ids.numel(), hidden.shape[1]).index_copy_(0, delivery.order, returned)
         # Summed at the token's own rank in the router's order, so that the sum does not depend on the layout.
         return (rows.view(*ids.shape, hidden.shape[1]) * weights[..., None]).sum(1).to(hidden.dtype)
 
     def _all_to_all(self, hidden: torch.Tensor, ids: torch.Tensor, counted: torch.Tensor | None) -> _Delivery:
-        self.expert_load_collector.collect(ids, counted)
         if self._share_out:
+            self.expert_load_collector.collect(ids, counted)
+            keys = _keys(ids, self.dispatcher.num_experts)
             # One gather serves both to split the tokens and to size the messages.
-            counts = self._gather(_count(ids, self.dispatcher.num_experts)[None]).cpu().numpy()  # host sync
-            flow, by_slot = self._share_out(counts, self.dispatcher.state.layout, self._rank)
-            order = reorder(ids.flatten().argsort(stable=True), by_slot)
+            counts = self._gather_counts(_count(keys, self.dispatcher.num_experts))
+            flow, order = self._split(counts, keys, self._rank)
         else:
-            slots = self.dispatcher.route(ids).flatten()
-            flow = self._gather(_count(slots, self._ranks * self._slots)[None]).cpu().numpy()  # host sync
-            order = slots.argsort(stable=True)
+            keys = self._route(ids, counted)
+            flow, order = self._gather_counts(_count(keys, self._ranks * self._slots)), _sorted(keys)
         flow = flow.reshape(self._ranks, self._ranks, self._slots)
         sent, arriving = flow[self._rank].sum(1).tolist(), flow[:, self._rank]
-        received = arriving.sum(1).tolist()
+        received, order = arriving.sum(1).tolist(), order[: sum(sent)]
         local = np.repeat(np.arange(arriving.size) % self._slots, arriving.ravel())
         rows = self._exchange(hidden[order // ids.shape[1]], sent, received)
         return _Delivery(rows, torch.from_numpy(local).to(ids.device), received, sent, order)
 
     def _all_gather(self, hidden: torch.Tensor, ids: torch.Tensor, counted: torch.Tensor | None) -> _Delivery:
         top_k = ids.shape[1]
-        tokens = self._gather(ids.new_tensor([len(ids)])).tolist()  # host sync
-        flags = ids.new_ones(len(ids)) if counted is None else counted.long()
+        tokens = self._gather_counts(ids.new_tensor([len(ids)], dtype=torch.int32))[:, 0].tolist()
+        flags = ids.new_ones(len(ids)) if counted is None else counted.long().flatten()
         routed = self._gather(torch.cat([ids, flags[:, None]], 1), tokens)
-        hidden, ids = self._gather(hidden, tokens), routed[:, :top_k]
-        self.expert_load_collector.collect(ids, routed[:, top_k])
+        hidden, ids, counted = self._gather(hidden, tokens), routed[:, :top_k].contiguous(), routed[:, top_k] != 0
         # Every rank computes this from the same ids and layout, so all choose the same replica.
         if self._share_out:
-            counts = _count(ids, self.dispatcher.num_experts)[None].cpu().numpy()
-            (shares,), by_slot = self._share_out(counts, self.dispatcher.state.layout, 0)
+            self.expert_load_collector.collect(ids, counted)
+            keys = _keys(ids, self.dispatcher.num_experts)
+            counts = _count(keys, self.dispatcher.num_experts)[None].cpu().numpy().astype(np.int64)  # host sync
+            (shares,), rows = self._split(counts, keys, 0)
             in_order = torch.from_numpy(np.repeat(np.arange(len(shares)), shares)).to(ids.device)
-            rows = reorder(ids.flatten().argsort(stable=True), by_slot)
-            slots = torch.empty_like(in_order).index_copy_(0, rows, in_order)
+            slots = torch.full_like(keys, len(shares)).index_copy_(0, rows, in_order)
         else:
-            slots = self.dispatcher.route(ids).flatten()
+            slots = self._route(ids, counted)
         by_source = (slots // self._slots).split([count * top_k for count in tokens])
-        flow = torch.stack([_count(ranks, self._ranks) for ranks in by_source]).cpu()
+        flow = torch.stack([_count(ranks, self._ranks) for ranks in by_source]).cpu()  # host sync
         mine = (slots // self._slots == self._rank).nonzero().flatten()
         received, sent = flow[:, self._rank].tolist(), flow[self._rank].tolist()
-        order = by_source[self._rank].argsort(stable=True)
+        order = _sorted(by_source[self._rank])[: sum(sent)]
         return _Delivery(hidden[mine // top_k], slots[mine] % self._slots, received, sent, order)
+
+    def _route(self, ids: torch.Tensor, counted: torch.Tensor | None) -> torch.Tensor:
+        slots = self.dispatcher.route(ids, counted, collector=self.expert_load_collector, keep_padding=True)
+        return _keys(slots, self._ranks * self._slots)
+
+    def _split(self, counts: np.ndarray, keys: torch.Tensor, source: int) -> tuple[np.ndarray, torch.Tensor]:
+        """Each source's rows for each global slot, and the rows of `source` in the order of their slots."""
+        assert self._share_out is not None
+        state = self.dispatcher.state
+        flow, by_slot = self._share_out(counts, state.layout, source, state.router.wake_cost)
+        return flow, reorder(_sorted(keys), by_slot)
+
+    def _gather_counts(self, counts: torch.Tensor) -> np.ndarray:
+        """`[ranks, counts]` on the host. It is each pass's first exchange, and so also compares the layouts."""
+        digest = self.dispatcher.state.digest
+        gathered = self._gather(torch.cat([counts.new_tensor(digest), counts])[None]).cpu().numpy()  # host sync
+        self.passes += 1
+        digests = gathered[:, : len(digest)]
+        if (digests != digests[0]).any():
+            others = np.flatnonzero((digests != digests[0]).any(1)).tolist()
+            raise EplbError(
+                f"ranks {others} hold another layout or wake_cost than rank 0, so this pass would be wrong. Build "
+                "every rank's layers alike, or reload them with one layout."
+            )
+        return gathered[:, len(digest) :].astype(np.int64)
 
     def _gather(self, part: torch.Tensor, lengths: list[int] | None = None) -> torch.Tensor:
         """Every rank's `part`, joined; `lengths` when they differ."""
@@ -160,9 +194,19 @@ class ExpertParallelLayer(nn.Module):
         return arrived
 
 
-def _count(ids: torch.Tensor, size: int) -> torch.Tensor:
-    flat = ids.flatten()
-    return flat.new_zeros(size).scatter_add_(0, flat, torch.ones_like(flat))
+def _keys(ids: torch.Tensor, size: int) -> torch.Tensor:
+    """Flat, with `size` for every id out of range, so that those rows sort last and are never sent."""
+    return ids.flatten().where(ids.flatten() >= 0, size).clamp_(max=size)
+
+
+def _count(keys: torch.Tensor, size: int) -> torch.Tensor:
+    counts = keys.new_zeros(size + 1, dtype=torch.int32)
+    return counts.scatter_add_(0, keys, torch.ones_like(keys, dtype=torch.int32))[:size]
+
+
+def _sorted(keys: torch.Tensor) -> torch.Tensor:
+    # Ascend sorts integers on its slow AI CPU.
+    return (keys if keys.is_cpu else keys.float()).argsort(stable=True)
 
 
 def reorder(rows: torch.Tensor, permutation: np.ndarray) -> torch.Tensor:

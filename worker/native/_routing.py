@@ -1,50 +1,61 @@
-"""Even shares for replicas with one lookup: each routed row has a fixed lane, and each lane a slot per expert."""
+"""The routing table, built on the host. A row is one token on its way to one of its experts.
+
+Static dispatch is one lookup: each row has a fixed lane, and each lane has a slot for every expert.
+"""
 
 from functools import cache
 
 import numpy as np
 import torch
 
-# Batches up to this many routed rows use buffers that all layers share, and that therefore stay in the cache.
-ROWS_PREPARED = 2**16
+# Row r has lane `(r % LANE_PERIOD * LANE_STEP % LANE_PERIOD) * lanes // LANE_PERIOD`. The step is the period's golden
+# section, which fills the lanes evenly also for tokens that repeat, and the product fits 32 bits.
+LANE_PERIOD, LANE_STEP = 2**16, 25033
 
 
-def routing_table(layout: np.ndarray, experts: int, rank: int, mode: str) -> torch.Tensor:
-    """`[1 + lanes, experts]` of global slots. Each replica gets an equal run of its expert's lanes.
+def lane_count(ranks: int, mode: str) -> int:
+    # All-to-all: the ranks' lanes interleave, so a dozen each are enough. 60 divides by 1 to 6 replicas.
+    return 12 if mode == "a2a" else 60 * -(-ranks // 30)
 
-    The first row is no lane: it is where the padding id -1 of the first lane points.
+
+def lane_table(layout: np.ndarray, experts: int, rank: int, mode: str) -> np.ndarray:
+    """`[lanes, 1 + experts + 1]` of global slots. Each replica gets an equal run of its expert's lanes.
+
+    The first and last columns are for ids below and above the range, and spread them over the ranks.
     """
-    if mode == "a2a":
-        # The ranks' lanes interleave, so a dozen each are enough, and the tables stay in the cache.
-        lanes, sources, turn = 12, len(layout), rank
-    else:
-        # Ranks with different tables would compute a token twice, or not at all. 60 divides by 1 to 6 replicas.
-        lanes, sources, turn = 60 * -(-len(layout) // 30), 1, 0
-    by_expert = np.argsort(layout, axis=None, kind="stable")
-    replicas = np.bincount(layout.ravel(), minlength=experts)
+    lanes = lane_count(len(layout), mode)
+    # In all-gather mode, ranks with different tables would compute a token twice, or not at all.
+    sources, turn = (len(layout), rank) if mode == "a2a" else (1, 0)
+    held = layout.ravel()
+    filled = np.flatnonzero(held >= 0)
+    by_expert = filled[np.argsort(held[filled], kind="stable")]
+    replicas = np.bincount(held[filled], minlength=experts)
     first = np.cumsum(replicas) - replicas
-    table = np.tile(by_expert[first], (1 + lanes, 1))
+    table = np.empty((lanes, experts + 2), np.int64)
+    table[:, 1:-1] = by_expert[first]
     shared = np.flatnonzero(replicas > 1)
     # Each rank and expert starts elsewhere, or batches of one token would all go to the first replica.
     place = ((np.arange(lanes) + turn * lanes // sources) % lanes * sources + turn)[:, None]
     chosen = (place * replicas[shared] // (lanes * sources) + shared) % replicas[shared]
-    table[1:, shared] = by_expert[first[shared] + chosen]
-    return torch.from_numpy(table)
+    table[:, 1 + shared] = by_expert[first[shared] + chosen]
+    table[:, [0, -1]] = filled[place * len(filled) // (lanes * sources)]
+    return table
 
 
-def lane_starts(rows: int, lanes: int, experts: int, device: torch.device) -> torch.Tensor:
-    """Where each row's lane starts in the flattened table."""
-    # Golden-ratio steps fill the lanes evenly, also for tokens that come with a period.
-    return (1 + torch.arange(rows, device=device) * 0x9E3779B9 % 2**32 * lanes // 2**32) * experts
+def lane_starts(lanes: int, experts: int) -> torch.Tensor:
+    """`[LANE_PERIOD]`: where expert 0 of each row's lane is in the flattened table."""
+    lane = np.arange(LANE_PERIOD) * LANE_STEP % LANE_PERIOD * lanes // LANE_PERIOD
+    return torch.from_numpy(lane * (experts + 2) + 1)
 
 
+# All layers share these two buffers, which therefore stay in the cache.
 @cache
 def prepared_lane_starts(lanes: int, experts: int, device: torch.device) -> torch.Tensor:
     with torch.inference_mode(False):
-        return lane_starts(ROWS_PREPARED, lanes, experts, device)
+        return lane_starts(lanes, experts).to(device)
 
 
 @cache
 def prepared_ones(device: torch.device) -> torch.Tensor:
     with torch.inference_mode(False):
-        return torch.ones(ROWS_PREPARED, dtype=torch.int64, device=device)
+        return torch.ones(LANE_PERIOD, dtype=torch.int32, device=device)

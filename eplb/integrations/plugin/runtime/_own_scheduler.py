@@ -42,17 +42,18 @@ class OwnScheduler:
     def __init__(self, settings: Mapping[str, Any], host: str) -> None:
         """`host` is an address of this machine that every rank can reach."""
         options = dict(settings)
-        self._options = {"host": host, **(read_options(path) if (path := options.pop("options", None)) else {})}
+        self._options: dict[str, Any] = {"host": host, **(read_options(path) if (path := options.pop("options", None)) else {})}
         self._options |= options
         self._options.setdefault("port", _usual_port_if_free(self._options["host"]))
         self._folder = Path(tempfile.mkdtemp(prefix="eplb-"))  # which only this user may open
         given = self._options.get("auth_key") or os.environ.get("EPLB_AUTH_KEY")
         self.key = os.fsdecode(given) if given else secrets.token_hex(32)
+        self._options["auth_key"] = self.key
         key_file = self._folder / "key"
         key_file.touch(0o600)
         key_file.write_bytes(os.fsencode(self.key))
         try:
-            self._running = start_scheduler(**self._options | {"auth_key": self.key})
+            self._running = start_scheduler(**self._options)
         except BaseException:
             shutil.rmtree(self._folder)
             raise
@@ -78,7 +79,7 @@ class OwnScheduler:
                 wait = min(2 * wait, _LONGEST_WAIT_SECONDS)
                 try:
                     self._running.close()
-                    self._running = start_scheduler(**self._options | {"auth_key": self.key})
+                    self._running = start_scheduler(**self._options)
                 except EplbError as error:
                     log.error("eplb's scheduler did not start, and is tried again in %g s: %s", wait, error)
 

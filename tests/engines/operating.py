@@ -1,0 +1,41 @@
+"""Traffic for a server, with every answer checked, and the scheduler's view of it."""
+
+import time
+from pathlib import Path
+
+import numpy as np
+
+from eplb.scheduler import get_manager_client
+
+
+class Operator:
+    def __init__(self, server, jobs=("default",), prompts=None):
+        self.server, self.jobs, self.prompts = server, jobs, prompts
+
+    def ask(self, command, **arguments):
+        _, address, _, key_file = self.server.contact
+        return get_manager_client(address, Path(key_file).read_text()).control(command, **arguments)
+
+    def status(self):
+        try:
+            return self.ask("status")["jobs"]
+        except ConnectionError:
+            return {}
+
+    def layout(self):
+        return np.sort(self.ask("export", job=self.jobs[0])["layout"])
+
+    def serve_until(self, holds, rank=None):
+        deadline = time.monotonic() + 400
+        while True:
+            self.server.check_answers(rank, self.prompts)
+            status = self.status()
+            if set(status) == set(self.jobs) and all(job["window"] is not None for job in status.values()):
+                assert not [rank for job in status.values() for rank in job["ranks"] if rank["last_error"]]
+                if holds(status):
+                    return self.server.check_answers(rank, self.prompts)
+            assert time.monotonic() < deadline, status
+
+    def serve_until_experts_move(self, rank=None):
+        before = {name: job["experts_moved"] for name, job in self.status().items()}
+        self.serve_until(lambda now: all(now[name]["experts_moved"] > before.get(name, 0) for name in now), rank)

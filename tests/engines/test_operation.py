@@ -1,0 +1,100 @@
+"""What an operator does with eplb in a real engine, and what is refused."""
+
+import json
+import time
+
+import numpy as np
+import pytest
+from engines.checkpoints import EXPERTS, LAYERS, PROMPT_TOKENS, PROMPTS, TOP_K
+from engines.operating import Operator
+from engines.servers import StartError, eplb_flags, fetch, free_port
+from thread_ranks import random_layout
+
+from eplb.formats import read_load, write_layout
+
+pytestmark = [pytest.mark.servers, pytest.mark.timeout(1800)]
+
+TWO_RANKS = {"vllm": ["-tp", "2"], "sglang": ["--tp", "2", "--ep", "2"]}
+
+
+@pytest.mark.parametrize(
+    ("engine", "ranks"),
+    [("vllm", ["-dp", "2", "--api-server-count", "1"]), ("sglang", TWO_RANKS["sglang"])],
+    ids=["vllm", "sglang"],
+)
+def test_an_engine_boots_into_a_saved_layout_and_records_its_load_without_moving(
+    engine, ranks, start, checkpoint, tmp_path, cli
+):
+    saved, recording, port = random_layout((LAYERS, 2, 18), EXPERTS, seed=0), tmp_path / "load.npz", free_port()
+    write_layout(tmp_path / "layout.json", saved)
+    variables = {"EPLB_LAYOUT": tmp_path / "layout.json", "EPLB_RECORD": recording, "EPLB_METRICS_PORT": port}
+    variables |= {"EPLB_PLUGIN": "runtime", "EPLB_OBSERVE_ONLY": 1, "EPLB_INTERVAL": 4}
+    server = start(engine, checkpoint("qwen3"), [*ranks, *eplb_flags(engine, 4)], **variables)
+    operator = Operator(server)
+    operator.serve_until(lambda status: status["default"]["decisions"]["observing"] > 0)
+    server.eplb("export", "-o", tmp_path / "exported.json")
+    assert np.array_equal(np.sort(json.loads((tmp_path / "exported.json").read_text())["layout"]), np.sort(saved))
+    assert server.eplb("status")["experts_moved"] == 0
+    assert "eplb_healthy" in fetch(f"http://127.0.0.1:{port}/metrics")
+    for _ in range(600):
+        if recording.exists():
+            break
+        time.sleep(0.1)
+    load = read_load(recording)
+    assert load.shape[1:] == (LAYERS, EXPERTS)
+    # A warm-up pass would be larger than any real one.
+    assert load.sum(2).max() <= PROMPTS * PROMPT_TOKENS * TOP_K
+    assert cli("advise", recording, "--ranks", 2)[0] == 0
+
+
+def test_vllm_drains_a_rank_rebalances_on_request_and_sleeps(start, checkpoint):
+    flags = [*TWO_RANKS["vllm"], *eplb_flags("vllm", EXPERTS)]
+    server = start("vllm", checkpoint("qwen3"), flags, EPLB_PLUGIN="runtime", EPLB_INTERVAL=4)
+    operator = Operator(server)
+    operator.serve_until(lambda status: True)
+    assert "balance" in server.eplb("rebalance")["reason"]
+    server.eplb("drain", 1)
+    operator.serve_until(lambda status: (operator.layout()[:, 1] == -1).all())
+    # The CPU worker keeps its memory, so this shows only that the hooks hold and release in any order.
+    for level in (1, 2):
+        fetch(f"{server.url}/sleep?level={level}", {})
+        fetch(f"{server.url}/wake_up", {})
+        operator.serve_until(lambda status: (operator.layout()[:, 1] == -1).all())
+    server.eplb("undrain", 1)
+    operator.serve_until(lambda status: (operator.layout() >= 0).all())
+
+
+@pytest.mark.parametrize(
+    ("engine", "often", "announcement"),
+    [
+        ("vllm", eplb_flags("vllm", 4, window_size=8, step_interval=8, use_async=False), "eplb is vLLM's EPLB policy"),
+        (
+            "sglang",
+            [*eplb_flags("sglang", 4), "--eplb-rebalance-num-iterations", "8"],
+            "eplb is SGLang's EPLB algorithm",
+        ),
+    ],
+    ids=["vllm", "sglang"],
+)
+def test_the_planner_alone_loads_only_where_it_plans_and_logs_once(engine, often, announcement, start, checkpoint):
+    server = start(engine, checkpoint("qwen3"), [*TWO_RANKS[engine], *often], EPLB_PLUGIN=1)
+    server.check_answers()
+    server.check_answers()
+    assert server.output.count(announcement) == 1
+    planning = {line.partition("eplb: ")[0].count("TP0") for line in server.output.splitlines() if "eplb: bal" in line}
+    assert planning == {1}
+    with_numba = [each for each in server.processes if any("llvmlite" in part.path for part in each.memory_maps())]
+    assert len(with_numba) == 2
+
+
+@pytest.mark.parametrize(
+    ("engine", "kind", "flags", "reason"),
+    [
+        ("vllm", "granite", eplb_flags("vllm", 4), "has no experts that can be moved"),
+        ("sglang", "qwen3", [], "Add --enable-eplb"),
+    ],
+    ids=["vllm", "sglang"],
+)
+def test_what_cannot_be_balanced_is_refused_at_start_up(engine, kind, flags, reason, start, checkpoint):
+    with pytest.raises(StartError, match=reason):
+        start(engine, checkpoint(kind), [*TWO_RANKS[engine], *flags], EPLB_PLUGIN="runtime")

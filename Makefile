@@ -7,7 +7,7 @@ ISOLATED := PYTHONPATH=tests $(BIN)/python tests/engines/isolated.py
 VLLM := $(EPLB_ENGINES)/vllm/ready
 SGLANG := $(EPLB_ENGINES)/sglang/ready
 
-.PHONY: run run-vllm test test-engines test-granite test-all bench-engines lint
+.PHONY: run run-vllm test test-engines test-granite test-triton test-all device-check bench-engines lint
 
 run: .venv/.run
 	$(BIN)/eplb run $(ARGS)
@@ -25,13 +25,22 @@ test-granite: .venv/.dev $(VLLM)
 	$(BIN)/hf download --quiet ibm-granite/granite-3.1-1b-a400m-instruct --include '*.json' --include '*.safetensors'
 	$(ISOLATED) $(BIN)/pytest -q tests/engines -m 'servers and model' $(ARGS)
 
+test-triton: .venv/.dev build/triton
+	PYTHONPATH=build/triton $(BIN)/pytest -q -m triton tests/worker/test_triton.py
+
+device-check: .venv/.dev
+	$(BIN)/eplb doctor --device cuda
+	$(BIN)/pytest -q -m gpu tests/worker/test_gpu.py
+	$(BIN)/python benchmarks/route_kernels.py
+	$(BIN)/eplb bench overhead --device cuda --rounds 5
+
 bench-engines: .venv/.dev $(VLLM) $(SGLANG)
 	$(ISOLATED) $(BIN)/python benchmarks/inside_engines.py $(ARGS)
 
 # Also the tests that download a model or engines' wheels, start Ray, need root or are slow.
 test-all: .venv/.dev
 	$(BIN)/pip install -q -c constraints.txt -e '.[ray,transferqueue]'
-	$(BIN)/pytest -q -m 'not servers' $(ARGS)
+	$(BIN)/pytest -q -m 'not (servers or triton)' $(ARGS)
 
 # mypy does not follow setuptools' package-dir, so it checks links that have the installed shape.
 lint: .venv/.dev
@@ -44,6 +53,10 @@ lint: .venv/.dev
 $(EPLB_ENGINES)/%/ready: tests/engines/set_up.py
 	$(PYTHON) tests/engines/set_up.py $* $(@D)
 	touch $@
+
+# Outside the environment, so that the other tests take the plain torch path.
+build/triton: | $(BIN)/pip
+	$(BIN)/pip install -q --no-deps --target $@ 'triton>=3.3'
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

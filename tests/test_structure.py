@@ -18,7 +18,7 @@ ORDER = [
     {"scheduler", "worker"},
     {"integrations", "cluster", "sizing", "advisor"},
     {"serving"},
-    {"bench"},
+    {"bench", "doctor"},
     {"cli"},
 ]
 LEVELS = {package: level for level, packages in enumerate(ORDER) for package in packages}

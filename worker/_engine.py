@@ -22,6 +22,7 @@ class Engine(Protocol):
     start_layout: np.ndarray  # [layers, ranks, slots]: what the slots hold when `attach` is called
     dispatch: str = "even"  # how it shares an expert's tokens between replicas: "even", "split" or "nearest"
     can_drain: bool = False  # whether `prepare` takes -1 for a slot that must get no tokens
+    wake_cost: float = 0.0  # the time that a slot with any tokens costs, in tokens; the same on all ranks
 
     def weights(self, layer: int) -> Weights:
         """Every tensor that belongs to this rank's experts of `layer`. Asked again before each move."""
@@ -49,3 +50,17 @@ class Engine(Protocol):
     def restore(self) -> None:
         """Optional: after a pause, write again whatever a sleep may have wiped, other than slots and tables."""
         return None
+
+    def passes(self) -> int | None:
+        """Optional; forward thread: the forward passes that this rank has started, dummy and replayed ones included.
+
+        Count them where they run, not where `step()` is called. Without it each commit first waits for the device.
+        """
+        return None
+
+    def regroup(self, group: Any, layout: np.ndarray) -> None:
+        """Optional: be a rank of `group` from now on, with tables sized for `layout`, which the slots hold already.
+
+        `prepare` and `install` follow. Without it `Balancer.regroup` is refused.
+        """
+        raise NotImplementedError

@@ -26,7 +26,7 @@ def test_an_engine_boots_into_a_saved_layout_and_records_its_load_without_moving
     engine, ranks, start, checkpoint, tmp_path, cli
 ):
     saved, recording, port = random_layout((LAYERS, 2, 18), EXPERTS, seed=0), tmp_path / "load.npz", free_port()
-    write_layout(tmp_path / "layout.json", saved)
+    write_layout(tmp_path / "layout.json", saved, EXPERTS)
     variables = {"EPLB_LAYOUT": tmp_path / "layout.json", "EPLB_RECORD": recording, "EPLB_METRICS_PORT": port}
     variables |= {"EPLB_PLUGIN": "runtime", "EPLB_OBSERVE_ONLY": 1, "EPLB_INTERVAL": 4}
     server = start(engine, checkpoint("qwen3"), [*ranks, *eplb_flags(engine, 4)], **variables)

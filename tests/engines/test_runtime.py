@@ -18,6 +18,7 @@ SET_UPS = {
     "vllm-tp": ("qwen3", "-tp 2", {}, ["default"]),
     "vllm-dp": ("stacked", "-dp 2 --api-server-count 1", {"EPLB_SOURCE": "peer"}, ["default"]),
     "vllm-dp-tp": ("qwen3", "-dp 2 -tp 2 --api-server-count 1", {}, ["default"]),
+    "vllm-level": ("qwen3", "-tp 2", {"EPLB_DISPATCH": "level"}, ["default"]),
     "vllm-runner-v2": ("qwen3", "-tp 2", INTERPRETED, ["default"]),
     "vllm-inductor": ("qwen3", ["-tp", "2", "--compilation-config", INDUCTOR], {"TORCHDYNAMO_DISABLE": 0}, ["default"]),
     "vllm-draft": ("glm-mtp", ["-tp", "2", "--speculative-config", DRAFT], {}, ["default", "default-draft"]),

@@ -89,7 +89,7 @@ class RunnerHooks:
         runner.eplb_manager.on_forward_pass_end = self._step
 
     def _before_pass(self, forward_batch: Any, *_: Any, **__: Any) -> None:
-        self._balancers.release()
+        self._balancers.begin_pass()
         requests = forward_batch.rids or ()
         if self._warm_up is None and requests:
             self._warm_up = set(requests)

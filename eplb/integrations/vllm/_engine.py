@@ -1,5 +1,6 @@
 """One model's slots, tables and counters in vLLM."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,17 +8,26 @@ import torch
 
 from eplb.integrations.plugin.runtime import SlotEngine, replica_slots
 from eplb.worker import Weights
+from eplb.worker.native import Router
+
+
+def layout_of(model_state: Any, ranks: int) -> np.ndarray:
+    table = model_state.physical_to_logical_map
+    return np.array(table.cpu().numpy()).reshape(len(table), ranks, -1)
 
 
 class VllmEngine(SlotEngine):
     can_drain = True
 
-    def __init__(self, state: Any, model_state: Any, mode: str, rank: int, ranks: int) -> None:
-        """`state` is vLLM's `EplbState`, and `model_state` one of its `model_states`."""
-        self._state, self._model_state = state, model_state
-        table = model_state.physical_to_logical_map
-        layout = table.cpu().numpy().reshape(len(table), ranks, -1).copy()
-        super().__init__(layout, model_state.model.num_logical_experts, mode, rank, table.device)
+    def __init__(
+        self, state: Any, model_state: Any, mode: str, rank: int, ranks: int, routers: Sequence[Router] = ()
+    ) -> None:
+        """`state` is vLLM's `EplbState`, and `model_state` one of its `model_states`. `routers` level each step."""
+        self._state, self._model_state, self._routers = state, model_state, routers
+        if routers:
+            self.dispatch, self.wake_cost = "split", routers[0].wake_cost
+        device = model_state.physical_to_logical_map.device
+        super().__init__(layout_of(model_state, ranks), model_state.model.num_logical_experts, mode, rank, device)
 
     def weights(self, layer: int) -> Weights:
         return {f"tensor {index}": part for index, part in enumerate(self._model_state.model.expert_weights[layer])}
@@ -32,8 +42,11 @@ class VllmEngine(SlotEngine):
             (live.physical_to_logical_map, layout.reshape(len(layout), -1)),
             (live.logical_to_physical_map[..., :width], slots),
             (live.logical_replica_count, replicas),
+            *((router.table, router.table_for(layout[layer]).numpy()) for layer, router in enumerate(self._routers)),
         ]
 
     def restore(self) -> None:
         self._model_state.logical_to_physical_map.fill_(-1)
         self._state.should_record_tensor.fill_(True)
+        for router in self._routers[:1]:
+            router.restore()

@@ -16,6 +16,7 @@ from eplb.integrations.plugin.runtime._slot_engine import SlotEngine
 from eplb.worker import Balancer, TaskPayload, TaskType, attach
 from eplb.worker.agree import Membership
 from eplb.worker.move import find_hosts, without_twins
+from eplb.worker.native import agreed_wake_cost
 
 log = logging.getLogger("eplb.plugin")
 
@@ -40,7 +41,7 @@ class Balancers:
     """Every rank of the engine makes one when its weights are loaded, and calls it from its forward thread.
 
     It starts out holding still, so that warm-up is not counted and graph capture not disturbed. A hold ends with
-    `release()`, which the engine's hooks call before each pass. So no order of reload, sleep and wake calls can let
+    `release()`, or at the latest when a pass begins. So no order of reload, sleep and wake calls can let
     a pass run on stale tables, or a move bring old weights back.
     """
 
@@ -51,7 +52,7 @@ class Balancers:
         self._hold = _Hold.STILL
         self._own: OwnScheduler | None = None
         self._scheduler, self._key = settings.scheduler, None
-        everyone = Membership(world, _START_SECONDS)
+        self._everyone = everyone = Membership(world, _START_SECONDS)
         # With a container for each rank, loopback does not reach the others even on one machine.
         shares_loopback = len(set(find_hosts(everyone))) == 1
 
@@ -64,6 +65,9 @@ class Balancers:
 
         if contact := everyone.gather(everyone.together(start))[0]:
             self._scheduler, self._key = contact
+
+    def agreed_wake_cost(self, device: torch.device) -> int:
+        return agreed_wake_cost(self._everyone, device)
 
     def add(self, engine: SlotEngine, group: Any, *, suffix: str = "", nodes: int = 1, groups: int = 1) -> None:
         """Balance `engine` over `group`. `suffix` tells the job from the engine's others, as in "-pp1-draft"."""
@@ -85,6 +89,12 @@ class Balancers:
         self._jobs.append(_Balanced(engine, balancer))
         if engine.rank == 0:
             log.info("eplb balances job %s: %d layers on %d ranks with %d slots each", job, *shape)
+
+    def begin_pass(self) -> None:
+        """Before each forward pass, an idle rank's too."""
+        self.release()
+        for job in self._jobs:
+            job.engine.passes_started += 1
 
     def step(self, count: bool, phase: str | None) -> None:
         for job in self._jobs:

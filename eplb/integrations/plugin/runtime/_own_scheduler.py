@@ -42,8 +42,8 @@ class OwnScheduler:
     def __init__(self, settings: Mapping[str, Any], host: str) -> None:
         """`host` is an address of this machine that every rank can reach."""
         options = dict(settings)
-        self._options: dict[str, Any] = {"host": host, **(read_options(path) if (path := options.pop("options", None)) else {})}
-        self._options |= options
+        from_file = read_options(options.pop("options")) if "options" in options else {}
+        self._options: dict[str, Any] = {"host": host, **from_file, **options}
         self._options.setdefault("port", _usual_port_if_free(self._options["host"]))
         self._folder = Path(tempfile.mkdtemp(prefix="eplb-"))  # which only this user may open
         given = self._options.get("auth_key") or os.environ.get("EPLB_AUTH_KEY")

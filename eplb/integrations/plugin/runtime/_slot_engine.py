@@ -39,10 +39,10 @@ class SlotEngine(Engine):
         self.start_layout, self.num_experts, self.mode = start_layout, num_experts, mode
         self.rank, self.device = rank, device
         self.layout = start_layout  # the one that the tables show
+        self.passes_started = 0
         self._counted_slots = self.slot_counts().shape[1]
         with torch.inference_mode(False):
             self._experts_counted = torch.tensor(self._counted(start_layout), device=device)
-            self._converted = torch.zeros_like(self._experts_counted)
             # Room for an expert on every rank, so that no later layout needs more memory.
             self._spares = [
                 torch.empty(live.numel(), dtype=live.dtype, device=live.device)
@@ -65,13 +65,13 @@ class SlotEngine(Engine):
     def _tables(self, layout: np.ndarray, width: int) -> list[tuple[torch.Tensor, np.ndarray]]:
         return [(self._experts_counted, self._counted(layout)), *self.tables(layout, width)]
 
+    def passes(self) -> int:
+        return self.passes_started
+
     def take_counts(self, into: torch.Tensor | None) -> None:
         counts = self.slot_counts()
         if into is not None:
-            same = counts.dtype == into.dtype
-            if not same and self._converted.dtype != into.dtype:
-                self._converted = self._converted.to(into.dtype)
-            into.scatter_add_(1, self._experts_counted, counts if same else self._converted.copy_(counts))
+            into.scatter_add_(1, self._experts_counted, counts.to(into.dtype))
         if not self.clears_its_counts:
             counts.zero_()
 

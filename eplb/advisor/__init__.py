@@ -1,16 +1,19 @@
-"""Private: the replay and report behind `eplb advise`."""
+"""Private: the planner set-up that the offline commands share, and the replay and report behind `eplb advise`."""
 
-from eplb.advisor._advice import Advice, Costs, advise
+from eplb.advisor._advice import Advice, advise
+from eplb.advisor._commands import next_steps
+from eplb.advisor._pricing import Costs, Serving
 from eplb.advisor._replay import Replay
 from eplb.advisor._report import check_can_draw, write_report
-from eplb.advisor._setup import Score, Setup, judge
-from eplb.advisor._summary import as_json, describe_trace, next_steps, table_rows
+from eplb.advisor._setup import RankTokens, Setup, judge, step_times
+from eplb.advisor._summary import as_json, describe_trace, size_command, table_rows
 
 __all__ = [
     "Advice",
     "Costs",
+    "RankTokens",
     "Replay",
-    "Score",
+    "Serving",
     "Setup",
     "advise",
     "as_json",
@@ -18,6 +21,8 @@ __all__ = [
     "describe_trace",
     "judge",
     "next_steps",
+    "size_command",
+    "step_times",
     "table_rows",
     "write_report",
 ]

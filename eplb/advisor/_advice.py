@@ -1,9 +1,9 @@
-"""Pricing each outcome of a replay, and choosing one."""
+"""Choosing one outcome of a replay, and saying why."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-from eplb.advisor._replay import FEWEST_LIVE_STEPS, Outcome, Replay
-from eplb.core import InvalidArgumentError
+from eplb.advisor._pricing import Costs, Option, count, price, size
+from eplb.advisor._replay import FEWEST_LIVE_STEPS, STATIC_ONLY, Outcome, Replay
 
 # In throughput: the least that makes balancing worth turning on, and what each addition must earn to be chosen.
 WORTH_TURNING_ON = 0.02
@@ -13,46 +13,10 @@ WORTH_A_SHORTER_INTERVAL = 0.005
 
 _FEW_STEPS = 24
 _FEW_TOKENS = 16
-
-
-@dataclass(frozen=True)
-class Costs:
-    expert_bytes: int | None = None
-    bandwidth: float | None = None  # bytes per second into one rank
-    step_seconds: float = 0.05  # without balancing
-    expert_share: float = 0.5  # of that time, spent waiting for the busiest rank's experts
-    max_memory: int | None = None  # bytes per rank for spare slots
-    pause_seconds: float = 0.005  # for each round of planning, with or without moves
-
-    def __post_init__(self) -> None:
-        if not 0 < self.expert_share <= 1:
-            raise InvalidArgumentError(f"--expert-share is {self.expert_share}. Give a share above 0, up to 1.")
-        if not 0 < self.step_seconds < 1e6:
-            raise InvalidArgumentError(f"--step-ms is {self.step_seconds * 1e3:g}. Give milliseconds above 0.")
-        if not 0 <= self.pause_seconds < 1e6:
-            raise InvalidArgumentError(f"--pause-ms is {self.pause_seconds * 1e3:g}. Give milliseconds, zero or more.")
-        for option, value in (("--bandwidth", self.bandwidth), ("--max-memory", self.max_memory)):
-            if value is not None and self.expert_bytes is None:
-                raise InvalidArgumentError(f"{option} needs the size of an expert. Give --model or --expert-bytes.")
-
-
-@dataclass(frozen=True, eq=False)
-class Option:
-    """An outcome and what it is worth. A cost that cannot be known is None."""
-
-    outcome: Outcome
-    balance: float
-    expert_speedup: float
-    gain: float  # in throughput, after pauses and migration
-    moves: int
-    memory_bytes: int | None  # per rank
-    migration_seconds: float | None  # over all scored steps
-    fits: bool  # within the memory allowed
-
-    @property
-    def name(self) -> str:
-        live = f"live, every {count(self.outcome.interval or 0, 'step')}"
-        return {"none": "no balancing", "static": "static plan", "live": live, "bound": "bound"}[self.outcome.mode]
+_RULES = {
+    "even": "Replicas share an expert's tokens evenly.",
+    "split": "Each step's tokens are split between replicas so that the busiest rank is as light as it can be.",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +26,7 @@ class Advice:
     options: list[Option]  # the first is no balancing
     best: Option  # of those that balance; no balancing if none fits
     verdict: str  # off, static or live
+    rivals: list[Option] = field(default_factory=list)  # other balancers, with the spare slots of `best`
 
     @property
     def chosen(self) -> Option:
@@ -72,34 +37,56 @@ class Advice:
         found = [o for o in self.options if (o.outcome.mode, o.outcome.spare_slots) == (mode, spare_slots)]
         return max(found, key=lambda option: _merit(option, self.replay), default=None)
 
+    def redundant_experts(self, spare_slots: int) -> int:
+        """Engines count the slots beyond one for each expert, over all ranks."""
+        return self.replay.setup.ranks * (self.replay.base_slots + spare_slots) - self.replay.counts.shape[2]
+
+    def by_phase(self, option: Option) -> dict[str, float]:
+        """The balance of the scored prefill and decode steps, where the recording tells them apart."""
+        masks = {name: mask[self.replay.unseen] for name, mask in self.replay.recorded.phase_steps.items()}
+        return {name: option.outcome.score.during(mask).balance for name, mask in masks.items() if mask.any()}
+
     @property
     def headline(self) -> str:
-        outcome = self.best.outcome
+        outcome, held_out = self.best.outcome, self.replay.held_out
         slots = f"{count(outcome.spare_slots, 'spare slot')} per rank" if outcome.spare_slots else "no spare slots"
         if self.verdict == "off":
-            return "Leave balancing off." if self.replay.held_out else "Leave balancing off, as far as totals show."
-        if self.verdict == "live":
-            return f"Balance live, every {count(outcome.interval or 0, 'step')}, with {slots}."
-        return f"Use one static plan, with {slots}." if self.replay.held_out else f"Try a static plan, with {slots}."
+            action = "Leave balancing off." if held_out else "Leave balancing off, as far as totals show."
+        elif self.verdict == "live":
+            action = f"Balance live, every {count(outcome.interval or 0, 'step')}, with {slots}."
+        else:
+            action = f"Use one static plan, with {slots}." if held_out else f"Try a static plan, with {slots}."
+        return action + " The gain is a placeholder until you give --model and --device." * self.costs.placeholder
 
     @property
     def reason(self) -> str:
         none, best, held_out = self.options[0], self.best, self.replay.held_out
         if best is none:
-            return "None of the spare slots tried fits within --max-memory."
+            return "None of the spare slots tried fits in memory and saves more time than waking its replicas takes."
         where = "these very totals"
         if held_out:
             where = f"{count(len(self.replay.scored), 'step' if self.replay.timed else 'load')} that no plan had seen"
         balance = f"balance goes from {none.balance:.3f} to {best.balance:.3f} on {where}"
         gain = f"an estimated {best.gain:+.1%} in throughput"
+        if self.costs.placeholder:
+            gain = f"{best.gain:+.1%} in throughput if experts take {self.costs.share:.0%} of a step"
+        elif best.tokens_per_s:
+            gain += f", from {none.tokens_per_s:,.0f} to {best.tokens_per_s:,.0f} tokens/s"
         if self.verdict == "off":
             setting = f"{best.name}, {count(best.outcome.spare_slots, 'spare slot')}"
             return f"At best ({setting}), {balance}: {gain}. Balancing is worth turning on from {WORTH_TURNING_ON:.0%}."
-        text = f"{balance.capitalize()}: {gain}{'' if held_out else ' if traffic stays the same'}"
+        text = f"{balance.capitalize()}: {gain}{'' if held_out else ', while traffic stays the same'}"
         text += f", for {size(best.memory_bytes)} more on each rank." if best.memory_bytes else "."
+        if saved := best.devices_saved:
+            text += f" At equal traffic, that saves {saved:.1f} of every {self.replay.setup.ranks} devices."
+        if after := self.by_phase(best):
+            before = self.by_phase(none)
+            text += "".join(f" In {name}, from {before[name]:.3f} to {value:.3f}." for name, value in after.items())
         other = self.find("static" if self.verdict == "live" else "live", best.outcome.spare_slots)
         if other is not None:
             text += f" {'One static plan' if self.verdict == 'live' else 'Live balancing'} gives {other.gain:+.1%}."
+        if stock := [option for option in self.rivals if option.outcome.mode == "engine"]:
+            text += f" The engine's own balancer gives {max(option.gain for option in stock):+.1%} at best."
         return text
 
     @property
@@ -109,16 +96,19 @@ class Advice:
         if not replay.timed:
             unknowns.append(
                 "Totals have no time axis. They cannot show how uneven single steps are, whether live balancing pays, "
-                "or at which interval, and real balance is lower than shown. Record counts per step to find out."
+                "or at which interval, and real balance is lower than shown. To record steps, start vLLM or SGLang "
+                "with --enable-eplb and EPLB_PLUGIN=runtime EPLB_OBSERVE_ONLY=1 EPLB_RECORD=load.npz."
             )
+        elif replay.setup.engine in STATIC_ONLY:
+            unknowns.append(f"Live balancing was not tried, since eplb has no plug-in for {replay.setup.engine}.")
         elif not replay.intervals:
             unknowns.append(f"Live balancing cannot be tried on fewer than {FEWEST_LIVE_STEPS} steps. Record more.")
         if replay.timed and len(replay.scored) < _FEW_STEPS:
             unknowns.append(f"With only {count(len(replay.scored), 'step')} scored, small differences may be chance.")
-        if replay.timed and (tokens := replay.scored.mean()) < _FEW_TOKENS:
+        if replay.timed and not replay.setup.wake_cost and (tokens := replay.scored.mean()) < _FEW_TOKENS:
             unknowns.append(
                 f"An expert gets {tokens:.1f} tokens a step. Steps this small are bound by reading weights rather "
-                "than by tokens, so the real gain may be much lower."
+                "than by tokens, so the real gain may be much lower. --device or --wake-cost counts that."
             )
         if not replay.held_out:
             unknowns.append(
@@ -133,19 +123,42 @@ class Advice:
 
     @property
     def assumptions(self) -> list[str]:
-        costs = self.costs
-        assumptions = [
-            f"Without balancing, experts take {costs.expert_share:.0%} of a step (--expert-share). "
-            "Their time follows the busiest rank's tokens, and replicas share tokens evenly."
-        ]
-        if self.replay.groups_stay_on_nodes:
+        costs, replay, setup = self.costs, self.replay, self.replay.setup
+        if costs.serving:
+            assumptions = [
+                f"{costs.serving.description}. The time model is that of `eplb size`, whose tokens/s are typically off "
+                f"by {costs.serving.expected_error:.0%}."
+            ]
+        else:
+            assumptions = [
+                f"Without balancing, experts take {costs.share:.0%} of a step (--expert-share), and their time follows "
+                "the busiest rank's."
+            ]
+        if setup.wake_cost:
+            assumptions.append(f"Each slot that gets a token takes as long as {setup.wake_cost:.0f} tokens more.")
+        if any(option.slows_steps for option in self.options):
             assumptions.append(
-                "Each router group stays on one node, which limits every plan and the bound. --groups 1 frees them."
+                "Spare slots marked * were ruled out: in steps of this size, reading the replicas' weights takes "
+                f"longer than they save, even at {replay.wake_cost:g} tokens a slot. --device or --wake-cost sets that."
             )
-        if self.replay.intervals:
+        slots = replay.base_slots + self.best.outcome.spare_slots
+        _, layers, experts = replay.counts.shape
+        assumptions += setup.notes(layers, experts, slots)
+        if setup.rule != "nearest" and replay.spare_slots != [0]:
+            hint = " SGLang does not by default: give --engine." * (setup.engine is None and setup.dispatch is None)
+            assumptions.append(_RULES[setup.rule] + hint)
+        if self.rivals:
+            interval = self.rivals[-1].outcome.interval
+            every = f", and live every {count(interval, 'step')}" if interval else ""
             assumptions.append(
-                f"A step takes {costs.step_seconds * 1e3:g} ms (--step-ms), and each round of live planning stops "
-                f"serving for {costs.pause_seconds * 1e3:g} ms (--pause-ms)."
+                "The engine's own balancer is DeepSeek's method, which vLLM and SGLang use by default. It was replayed "
+                f"with the same slots{every}."
+            )
+        if replay.intervals:
+            step = "" if costs.serving else f"A step takes {costs.seconds * 1e3:g} ms (--step-ms). "
+            assumptions.append(
+                f"{step}Each round of live planning stops serving for {costs.pause_seconds * 1e3:g} ms (--pause-ms), "
+                "and its plan serves the very next step."
             )
         if self.replay.intervals and costs.bandwidth:
             assumptions.append(
@@ -156,29 +169,17 @@ class Advice:
 
 
 def advise(replay: Replay, outcomes: list[Outcome], costs: Costs) -> Advice:
-    options = [_price(outcome, outcomes[0], replay, costs) for outcome in outcomes]
-    allowed = [option for option in options if option.outcome.mode in ("static", "live") and option.fits]
-    paying = [option for option in allowed if option.gain >= WORTH_TURNING_ON]
-    if not paying:
-        return Advice(replay, costs, options, max(allowed, key=lambda option: option.gain, default=options[0]), "off")
-    best = max(paying, key=lambda option: _merit(option, replay))
-    return Advice(replay, costs, options, best, best.outcome.mode)
-
-
-def _price(outcome: Outcome, unbalanced: Outcome, replay: Replay, costs: Costs) -> Option:
-    speedup = float(unbalanced.peaks.sum() / outcome.peaks.sum())
-    memory = migration = None
-    if costs.expert_bytes is not None:
-        memory = outcome.spare_slots * outcome.peaks.shape[1] * costs.expert_bytes
-        if costs.bandwidth is not None:
-            migration = sum(c.busiest_rank_moves for c in outcome.commits) * costs.expert_bytes / costs.bandwidth
-    stalled = (migration or 0) / (len(outcome.peaks) * costs.step_seconds)
-    if outcome.interval:
-        stalled += costs.pause_seconds / (outcome.interval * costs.step_seconds)
-    time = 1 - costs.expert_share + costs.expert_share / speedup + stalled
-    moves = sum(commit.moves for commit in outcome.commits)
-    fits = costs.max_memory is None or (memory or 0) <= costs.max_memory
-    return Option(outcome, float(replay.balance(outcome)), speedup, 1 / time - 1, moves, memory, migration, fits)
+    options = [price(outcome, outcomes, replay, costs) for outcome in outcomes]
+    allowed = [o for o in options if o.outcome.mode in ("static", "live") and o.fits and not o.slows_steps]
+    if paying := [option for option in allowed if option.gain >= WORTH_TURNING_ON]:
+        best = max(paying, key=lambda option: _merit(option, replay))
+    else:
+        best = max(allowed, key=lambda option: option.gain, default=options[0])
+    advice = Advice(replay, costs, options, best, best.outcome.mode if paying else "off")
+    spare = best.outcome.spare_slots
+    live = best if best.outcome.interval else advice.find("live", spare)
+    rivals = replay.rivals(spare, live.outcome.interval if live else None)
+    return replace(advice, rivals=[price(outcome, outcomes, replay, costs) for outcome in rivals])
 
 
 def _merit(option: Option, replay: Replay) -> float:
@@ -186,14 +187,3 @@ def _merit(option: Option, replay: Replay) -> float:
     if interval := option.outcome.interval:
         merit -= WORTH_GOING_LIVE + WORTH_A_SHORTER_INTERVAL * sum(other > interval for other in replay.intervals)
     return merit
-
-
-def count(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'' if number == 1 else 's'}"
-
-
-def size(amount: float) -> str:
-    scale, unit = next(
-        ((s, u) for s, u in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if amount >= s), (1, "B")
-    )
-    return f"{amount / scale:.1f}".removesuffix(".0") + f" {unit}"

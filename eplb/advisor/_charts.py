@@ -12,9 +12,10 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from eplb.advisor._advice import Advice, Option, count, size
+from eplb.advisor._advice import Advice
+from eplb.advisor._pricing import Option, count, size
 
-_COLOURS = {"none": "#c2410c", "static": "#2563eb", "live": "#047857", "bound": "#6b7280"}
+_COLOURS = {"none": "#c2410c", "static": "#2563eb", "live": "#047857", "bound": "#6b7280", "engine": "#a855f7"}
 _STYLE = {
     "font.size": 10,
     "axes.spines.top": False,
@@ -71,7 +72,7 @@ def _heat(figure: Figure, advice: Advice, layer_ids: Sequence[int]) -> str:
 
 def _ranks(figure: Figure, advice: Advice, layer_ids: Sequence[int]) -> str:
     pair = (advice.options[0], advice.best)
-    loads = [_over_mean(np.asarray(option.outcome.rank_tokens)) for option in pair]
+    loads = [_over_mean(np.asarray(option.outcome.score.rank_tokens)) for option in pair]
     both = figure.subplots(1, 2, sharey=True)
     both[0].set_ylabel("layer")
     for axes, option, load in zip(both, pair, loads, strict=True):
@@ -87,10 +88,9 @@ def _ranks(figure: Figure, advice: Advice, layer_ids: Sequence[int]) -> str:
 def _time(figure: Figure, advice: Advice, _: Sequence[int]) -> str:
     replay, spare = advice.replay, advice.best.outcome.spare_slots
     live = advice.find("live", spare)
+    stock = _stock(advice)
     shown = [
-        option
-        for option in (advice.options[0], advice.find("static", spare), live, advice.find("bound", spare))
-        if option
+        o for o in (advice.options[0], stock, advice.find("static", spare), live, advice.find("bound", spare)) if o
     ]
     if not replay.held_out:
         axes = figure.subplots()
@@ -101,17 +101,19 @@ def _time(figure: Figure, advice: Advice, _: Sequence[int]) -> str:
     ratios = (4, 1) if live else (1,)
     panels = figure.subplots(len(ratios), sharex=True, height_ratios=ratios, squeeze=False)[:, 0]
     axes, last = panels[0], panels[-1]
-    steps = np.arange(replay.first_scored, len(replay.counts))
+    steps = np.arange(len(replay.counts))[replay.unseen]
     width = -(-len(steps) // _POINTS)
     starts = np.arange(0, len(steps), width)
     for option in shown:
-        balance = np.add.reduceat(replay.balance(option.outcome, axis=1), starts) / np.diff(starts, append=len(steps))
+        balance = np.add.reduceat(option.outcome.score.step_balances, starts) / np.diff(starts, append=len(steps))
         axes.plot(steps[starts], balance, marker="o" if len(steps) < 20 else "", **_line(option, option.name))
     axes.set_ylabel("balance")
-    figure.legend(loc="outside upper center", ncols=4, fontsize=9, columnspacing=1, handlelength=1.4)
+    figure.legend(loc="outside upper center", ncols=3, fontsize=9, columnspacing=1, handlelength=1.4)
     last.set_xlabel("step" if replay.timed else "load, in the order given")
     last.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    caption = f"The first plan was made from the {count(replay.seen, 'step' if replay.timed else 'load')} before these."
+    caption = (
+        f"The first plan was made from the {count(replay.seen.stop, 'step' if replay.timed else 'load')} before these."
+    )
     if live is None:
         return caption
     at, moves = [c.step for c in live.outcome.commits], [c.moves for c in live.outcome.commits]
@@ -124,8 +126,12 @@ def _time(figure: Figure, advice: Advice, _: Sequence[int]) -> str:
 def _gain(figure: Figure, advice: Advice, _: Sequence[int]) -> str:
     axes, sizes = figure.subplots(), advice.replay.spare_slots
     for mode, name in (("static", "static plan"), ("live", "live, at its best interval"), ("bound", "bound")):
-        if options := [option for spare in sizes if (option := advice.find(mode, spare))]:
-            axes.plot(sizes, [option.gain for option in options], marker="o", **_line(options[0], name))
+        # A setting that does not fit on the device has no throughput to draw.
+        if options := [o for spare in sizes if (o := advice.find(mode, spare)) and o.tokens_per_s != 0]:
+            spares = [option.outcome.spare_slots for option in options]
+            axes.plot(spares, [option.gain for option in options], marker="o", **_line(options[0], name))
+    if (stock := _stock(advice)).tokens_per_s != 0:
+        axes.plot(stock.outcome.spare_slots, stock.gain, "D", color=_COLOURS["engine"], label=stock.name)
     if advice.verdict != "off":
         axes.plot(
             advice.best.outcome.spare_slots, advice.best.gain, "o", markersize=15, fillstyle="none", color="black"
@@ -141,8 +147,15 @@ def _gain(figure: Figure, advice: Advice, _: Sequence[int]) -> str:
     axes.set(
         xlabel="spare slots" + (" and memory" if advice.costs.expert_bytes else "") + " per rank", ylabel="throughput"
     )
-    figure.legend(loc="outside upper center", ncols=3, fontsize=9)
-    return "Estimated gain over no balancing." + ("" if advice.verdict == "off" else " The ring marks the advice.")
+    figure.legend(loc="outside upper center", ncols=2, fontsize=9)
+    caption = "Estimated gain over no balancing"
+    if advice.costs.placeholder:
+        caption = f"Gain over no balancing, with the placeholder that experts take {advice.costs.share:.0%} of a step"
+    return f"{caption}." + ("" if advice.verdict == "off" else " The ring marks the advice.")
+
+
+def _stock(advice: Advice) -> Option:
+    return max((o for o in advice.rivals if o.outcome.mode == "engine"), key=lambda option: option.gain)
 
 
 def _line(option: Option, label: str) -> dict[str, Any]:

@@ -2,20 +2,31 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
-from eplb.core import InvalidArgumentError, arrivals, contiguous_layout, rank_load, slots_per_rank
+from eplb.advisor._setup import RankTokens, Setup, blocks, hold_out, step_times
+from eplb.advisor._stock import stock_layout
+from eplb.core import InvalidArgumentError, arrivals, slots_per_rank
+from eplb.formats import Recorded
 from eplb.planner import Planner, least_peak, resolve
 
 FEWEST_LIVE_STEPS = 8
+# In tokens, on an H20, which has little arithmetic for its memory bandwidth. Waking costs more on other accelerators.
+LEAST_WAKE_COST = 40.0
+STATIC_ONLY = ("trtllm", "omni")  # engines that load our plans, but have no plug-in
+
 _SPARE_SLOTS = (0, 1, 2)
 _THREADS = min(os.cpu_count() or 1, 8)
-_BLOCK = 64  # steps scored at once, which bounds memory
+
+# The next layout, from a window of steps and the live layout.
+_Replan = Callable[[slice, np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -29,62 +40,50 @@ class ReplayedPlan:
 class Outcome:
     """One way of balancing, on the scored steps."""
 
-    mode: str  # none, static, live, or bound: what no layout can beat
+    # none, static, live, or bound: what no layout can beat. For comparison: engine (its own balancer) and planner
+    # (ours as the engine's policy, without our runtime).
+    mode: str
     spare_slots: int
-    peaks: np.ndarray  # [steps, layers]: the busiest rank's tokens
-    rank_tokens: np.ndarray | None = None  # [layers, ranks]
+    score: RankTokens
+    peak_times: np.ndarray  # [steps, layers]: the slowest rank's tokens, plus the replay's cost for each woken slot
     interval: int | None = None
     commits: list[ReplayedPlan] = field(default_factory=list)
 
 
 class Replay:
     def __init__(
-        self,
-        counts: np.ndarray,
-        timed: bool,
-        ranks: int,
-        nodes: int = 1,
-        groups: int = 1,
-        spare_slots: Sequence[int] = (),
-        intervals: Sequence[int] = (),
+        self, recorded: Recorded, setup: Setup, spare_slots: Sequence[int] = (), intervals: Sequence[int] = ()
     ) -> None:
-        """`counts` is `[steps, layers, experts]`. Unless `timed`, each step is the total of a whole recording."""
-        steps, _, experts = counts.shape
-        # Totals of unequal length would otherwise count by their length.
-        self.counts = counts if timed else counts / counts.sum(axis=(1, 2), keepdims=True)
-        self.timed, self.ranks, self.nodes, self.groups = timed, ranks, nodes, groups
-        self.base_slots = slots_per_rank(experts, ranks, 0)
-        self.spare_slots = sorted(set(spare_slots)) or [n for n in _SPARE_SLOTS if self.base_slots + n <= experts]
-        slots_per_rank(experts, ranks, self.spare_slots[-1])
-        self.seen = max(steps // (4 if timed else 2), 1)  # steps that the first plan is made from
+        steps, _, experts = recorded.counts.shape
+        self.recorded, self.timed, self.setup = recorded, recorded.timed, setup.for_steps(recorded.timed)
+        self.counts, self.seen, self.unseen = hold_out(recorded.counts, self.timed)
         self.held_out = steps > 1
-        self.first_scored = self.seen if self.held_out else 0
+        self.wake_cost = (self.setup.wake_cost or LEAST_WAKE_COST) if self.timed else 0.0
+        self.base_slots = slots_per_rank(experts, setup.ranks, 0)
+        self.spare_slots = sorted(set(spare_slots)) or [n for n in _SPARE_SLOTS if self.base_slots + n <= experts]
+        slots_per_rank(experts, setup.ranks, self.spare_slots[-1])
+        # A sampled recording stands for more steps than it holds, and intervals count those that were served.
+        self._served = np.ones(steps) if recorded.weights is None else recorded.weights
+        self.served_steps = float(self._served[self.unseen].sum())
         self.intervals: list[int] = []
-        if timed and steps >= FEWEST_LIVE_STEPS:
+        if self.timed and steps >= FEWEST_LIVE_STEPS and setup.engine not in STATIC_ONLY:
             rounded = [digit * 10**power for power in range(9) for digit in (1, 2, 5)]
-            self.intervals = sorted(set(intervals)) or [n for n in rounded if n <= self.seen][-3:]
-            if self.intervals[-1] >= steps - self.seen:
+            longest = max(min(self._served[self.seen].sum(), self.served_steps / 2), 1)
+            self.intervals = sorted(set(intervals)) or [n for n in rounded if n <= longest][-3:]
+            if intervals and self.intervals[-1] >= self.served_steps:
                 raise InvalidArgumentError(
-                    f"an interval of {self.intervals[-1]} steps never comes round in the {steps - self.seen} steps "
+                    f"an interval of {self.intervals[-1]} steps never comes round in the {self.served_steps:.0f} steps "
                     "that are scored. Give a shorter one, or record a longer trace."
                 )
-        self.scored = self.counts[self.first_scored :]
-        self.means = self.scored.sum(-1) / ranks
-
-    @property
-    def groups_stay_on_nodes(self) -> bool:
-        return resolve(self._planner(self.spare_slots[0]), *self.counts.shape[1:]).local
+        self.scored = self.counts[self.unseen]
 
     @property
     def plans(self) -> int:
         """How often `run` will call `advance`."""
-        live = sum(-(-len(self.scored) // interval) for interval in self.intervals)
-        return len(self.spare_slots) * (1 + live)
+        return len(self.spare_slots) * sum(len(self._windows(interval)) for interval in (None, *self.intervals))
 
     def run(self, advance: Callable[[], None] = lambda: None) -> list[Outcome]:
         """The first outcome is that of no balancing."""
-        _, layers, experts = self.counts.shape
-        engines_own = contiguous_layout(layers, experts, self.ranks, self.base_slots)
         # The planner's kernels release the interpreter lock, so threads use the cores without copies of the trace.
         pool, over = ThreadPoolExecutor(_THREADS), threading.Event()
 
@@ -95,55 +94,95 @@ class Replay:
 
         try:
             runs = []
-            for spare, start in zip(self.spare_slots, pool.map(self._first_plan, self.spare_slots), strict=True):
-                runs += [pool.submit(self._balance, *start, interval, tick) for interval in (None, *self.intervals)]
+            starts = pool.map(self._first_plan, self.spare_slots)
+            for spare, (planner, layout) in zip(self.spare_slots, starts, strict=True):
+                # Both modes start from the same plan, loaded with the model.
+                for interval in (None, *self.intervals):
+                    mode, replan = "live" if interval else "static", partial(self._plan, deepcopy(planner))
+                    runs.append(pool.submit(self._serve, mode, layout, replan, interval, tick))
                 runs.append(pool.submit(self._bound, spare))
-            return [Outcome("none", 0, *_serve(self.scored, engines_own)), *(run.result() for run in runs)]
+            unbalanced = self._serve("none", self.setup.unbalanced(*self.counts.shape[1:]), lambda _, live: live)
+            return [unbalanced, *(run.result() for run in runs)]
         finally:
             over.set()
             pool.shutdown(cancel_futures=True)
 
-    def balance(self, outcome: Outcome, axis: int | None = None) -> np.ndarray:
-        """Mean over peak for each step and layer with tokens, averaged; for each step with `axis=1`."""
-        busy = outcome.peaks > 0
-        return (self.means / np.where(busy, outcome.peaks, 1)).sum(axis) / busy.sum(axis)
+    def rivals(self, spare: int, interval: int | None) -> list[Outcome]:
+        """The engine's own balancer with the same settings, and our planner in its place."""
+        setup, slots = self.setup, self.base_slots + spare
 
-    def _planner(self, spare: int) -> Planner:
-        return Planner(self.ranks, self.base_slots + spare, self.nodes, self.groups)
+        def stock(window: slice, _: np.ndarray | None = None) -> np.ndarray:
+            return stock_layout(self._total(window), setup.ranks, slots, setup.nodes, setup.groups)
+
+        def alone(window: slice, live: np.ndarray | None = None) -> np.ndarray:
+            # The plug-in remembers no window and knows no wake cost, and vLLM gives it totals only.
+            planner = replace(setup, wake_cost=0.0).planner(slots)
+            if setup.engine == "sglang":
+                return self._plan(planner, window, live)
+            return planner.plan(self._total(window), live).layout
+
+        first = stock(self.seen)
+        rivals = [self._serve("engine", first, stock)]
+        if interval:
+            rivals.append(self._serve("engine", first, stock, interval))
+            rivals.append(self._serve("planner", alone(self.seen), alone, interval))
+        return rivals
+
+    def _weights(self, window: slice) -> np.ndarray | None:
+        return None if self.recorded.weights is None else self.recorded.weights[window]
+
+    def _total(self, window: slice) -> np.ndarray:
+        return np.tensordot(self._served[window], self.counts[window], 1)
+
+    def _windows(self, interval: int | None) -> list[slice]:
+        """The scored steps, cut at each interval."""
+        served = self._served[self.unseen]
+        window_of_step = (served.cumsum() - served) // (interval or np.inf)
+        starts = self.unseen.start + np.flatnonzero(np.diff(window_of_step, prepend=-1))
+        return [slice(*ends) for ends in pairwise([*starts.tolist(), self.unseen.stop])]
+
+    def _plan(self, planner: Planner, window: slice, live: np.ndarray | None) -> np.ndarray:
+        counts = self.counts[window]
+        return planner.plan(counts, live, weights=step_times(counts, self._weights(window))).layout
+
+    def _first_plan(self, spare: int) -> tuple[Planner, np.ndarray]:
+        planner = self.setup.planner(self.base_slots + spare)
+        return planner, self._plan(planner, self.seen, None)
 
     def _bound(self, spare: int) -> Outcome:
         _, layers, experts = self.counts.shape
-        site, slots = resolve(self._planner(spare), layers, experts), np.full(layers, self.base_slots + spare)
-        peaks = [least_peak(block, block.sum(-1), site, slots) for block in _blocks(self.scored)]
-        return Outcome("bound", spare, np.concatenate(peaks) / self.ranks)
+        site = resolve(self.setup.planner(self.base_slots + spare), layers, experts)
 
-    def _first_plan(self, spare: int) -> tuple[Planner, np.ndarray]:
-        planner = self._planner(spare)
-        return planner, planner.plan(self.counts[: self.seen]).layout
+        def least(wake_cost: float) -> np.ndarray:
+            costs = (block + wake_cost * (block > 0) for _, block in blocks(self.scored))
+            peaks = [least_peak(cost, cost.sum(-1), site, np.full(layers, self.base_slots + spare)) for cost in costs]
+            return np.concatenate(peaks) / self.setup.ranks
 
-    def _balance(
-        self, planner: Planner, layout: np.ndarray, interval: int | None, advance: Callable[[], None]
+        score = RankTokens(least(0), self.scored.sum(-1) / self.setup.ranks, None, self._weights(self.unseen))
+        return Outcome("bound", spare, score, least(self.wake_cost) if self.setup.wake_cost else score.peaks)
+
+    def _serve(
+        self,
+        mode: str,
+        layout: np.ndarray,
+        replan: _Replan,
+        interval: int | None = None,
+        advance: Callable[[], None] = lambda: None,
     ) -> Outcome:
-        """Both modes start from the same plan, loaded with the model; live balancing then plans at each interval."""
-        planner, spare = deepcopy(planner), planner.slots_per_rank - self.base_slots
-        length = interval or len(self.scored)
-        served, commits = [], []
-        for step in range(self.first_scored, len(self.counts), length):
-            if step > self.first_scored:
-                previous, layout = layout, planner.plan(self.counts[step - length : step], layout).layout
+        """Each window is served by the plan that was made from the window before it."""
+        windows, scores, times, commits = self._windows(interval), [], [], []
+        for earlier, window in zip([None, *windows], windows, strict=False):
+            if earlier is not None:
+                previous, layout = layout, replan(earlier, layout)
                 if (per_rank := arrivals(previous, layout).sum(axis=(0, 2))).any():
-                    commits.append(ReplayedPlan(step, int(per_rank.sum()), int(per_rank.max())))
-            served.append(_serve(self.counts[step : step + length], layout))
+                    commits.append(ReplayedPlan(window.start, int(per_rank.sum()), int(per_rank.max())))
+            scores.append(self.setup.score(self.counts[window], layout, self._weights(window)))
+            times.append(self.setup.peak_times(self.counts[window], layout, self.wake_cost))
             advance()
-        peaks, tokens = zip(*served, strict=True)
-        mode = "live" if interval else "static"
-        return Outcome(mode, spare, np.concatenate(peaks), np.sum(tokens, axis=0), interval, commits)
-
-
-def _blocks(counts: np.ndarray) -> Iterator[np.ndarray]:
-    return (counts[start : start + _BLOCK].astype(np.float64) for start in range(0, len(counts), _BLOCK))
-
-
-def _serve(counts: np.ndarray, layout: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    ranks = [rank_load(block, layout) for block in _blocks(counts)]
-    return np.concatenate([block.max(-1) for block in ranks]), np.sum([block.sum(0) for block in ranks], axis=0)
+        score = RankTokens(
+            np.concatenate([part.peaks for part in scores]),
+            np.concatenate([part.means for part in scores]),
+            np.sum([np.asarray(part.rank_tokens) for part in scores], axis=0),
+            self._weights(self.unseen),
+        )
+        return Outcome(mode, layout.shape[2] - self.base_slots, score, np.concatenate(times), interval, commits)

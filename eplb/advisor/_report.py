@@ -36,8 +36,8 @@ def write_report(
     ]
     columns, *cells = table_rows(advice)
     rows = [f"<tr>{_each('th', columns)}</tr>"]
-    for option, row in zip(advice.options, cells, strict=True):
-        chosen = ' class="chosen"' if option is advice.chosen else ""
+    for option, row in zip(advice.options + advice.rivals, cells, strict=True):
+        chosen = ' class="chosen"' if option is advice.chosen else ' class="rival"' * (option in advice.rivals)
         rows.append(f"<tr{chosen}>{_each('td', row)}</tr>")
     commands = "".join(f"{escape(what)}:<pre>{escape(how)}</pre>" for what, how in next_steps.items())
     sections = [f"<h2>What to do</h2>{commands}"] if commands else []

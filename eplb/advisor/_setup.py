@@ -1,13 +1,13 @@
 """The one planner set-up behind `plan`, `advise` and `size`, so that the three give one answer."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from eplb.core import check_choice, contiguous_layout, rank_load, slots_per_rank
-from eplb.planner import Planner
+from eplb.planner import Planner, resolve
 
 # How each engine shares an expert's tokens between its replicas, at its default settings.
 DISPATCH_OF = {
@@ -16,7 +16,6 @@ DISPATCH_OF = {
     "trtllm": "even",
     "vllm-ascend": "even",
     "omni": "even",
-    "eplb": "even",
 }
 _BLOCK = 64  # steps scored at once, which bounds memory
 
@@ -43,35 +42,90 @@ class Setup:
         return self.dispatch or DISPATCH_OF.get(self.engine or "", "even")
 
     def planner(self, slots: int, **options: Any) -> Planner:
-        shared: dict[str, Any] = {"group_locality": self.group_locality, "wake_cost": self.wake_cost}
-        return Planner(self.ranks, slots, self.nodes, self.groups, **shared, **options)
+        options |= {"group_locality": self.group_locality, "wake_cost": self.wake_cost, "dispatch": self.rule}
+        return Planner(self.ranks, slots, self.nodes, self.groups, **options)
+
+    def for_steps(self, timed: bool) -> "Setup":
+        """Totals do not show which experts a step wakes."""
+        return self if timed else replace(self, wake_cost=0.0)
+
+    def keeps_groups(self, layers: int, experts: int, slots: int, **options: Any) -> bool:
+        """Whether each router group stays strictly on one node."""
+        return resolve(self.planner(slots, **options), layers, experts).local
+
+    def notes(self, layers: int, experts: int, slots: int, **options: Any) -> list[str]:
+        """The choices that limit a plan of this shape, and the flags that change them."""
+        site, notes = resolve(self.planner(slots, **options), layers, experts), []
+        if site.local:
+            notes.append("Keeping each router group on one node limits balance. --no-group-locality frees them.")
+        elif getattr(site, "homes", False):
+            notes.append(
+                "Each router group has a home node, which an expert leaves only where the gain in balance outweighs "
+                "the traffic. --group-locality keeps them all at home, and --no-group-locality frees them."
+            )
+        if self.rule == "nearest" and self.ranks * slots > experts:
+            notes.append(
+                "Balance is under SGLang's rule for all-to-all back ends: a token goes to a replica on its own GPU, "
+                "else on its own node. Without such a back end, or for even shares, give --dispatch even."
+            )
+        return notes
 
     def unbalanced(self, layers: int, experts: int) -> np.ndarray:
         """The layout of an engine without a balancer."""
         return contiguous_layout(layers, experts, self.ranks, slots_per_rank(experts, self.ranks, 0))
 
-    def score(self, counts: np.ndarray, layout: np.ndarray) -> "Score":
-        loads = [rank_load(block, layout) for block in blocks(counts)]
-        peaks = np.concatenate([load.max(-1) for load in loads])
-        return Score(peaks, counts.sum(-1) / self.ranks, np.sum([load.sum(0) for load in loads], axis=0))
+    def score(self, counts: np.ndarray, layout: np.ndarray, weights: np.ndarray | None = None) -> "RankTokens":
+        """`weights` `[steps]` say how many served steps each of `counts` stands for. Ranks without experts are down."""
+        up = (layout >= 0).any((0, 2))
+        peaks, totals = [], np.zeros((len(layout), up.sum()))
+        for steps, block in blocks(counts):
+            tokens = rank_load(block, layout, self.rule, self.nodes)[..., up]
+            peaks.append(tokens.max(-1))
+            totals += (tokens if weights is None else tokens * weights[steps, None, None]).sum(0)
+        return RankTokens(np.concatenate(peaks), counts.sum(-1) / up.sum(), totals, weights)
+
+    def peak_times(self, counts: np.ndarray, layout: np.ndarray, wake_cost: float) -> np.ndarray:
+        """`[steps, layers]`: the slowest rank's tokens, plus `wake_cost` for each of its slots that gets any."""
+        times = (rank_load(block, layout, self.rule, self.nodes, wake_cost) for _, block in blocks(counts))
+        return np.concatenate([time.max(-1) for time in times])
 
 
 @dataclass(frozen=True, eq=False)
-class Score:
+class RankTokens:
     """The tokens that the ranks got."""
 
     peaks: np.ndarray  # [steps, layers]: of the busiest rank
     means: np.ndarray  # [steps, layers]
     rank_tokens: np.ndarray | None = None  # [layers, ranks], over all steps
+    weights: np.ndarray | None = None  # [steps]: how many served steps each stands for
 
     @property
     def balance(self) -> float:
-        busy = self.peaks > 0
-        return float((self.means[busy] / self.peaks[busy]).mean()) if busy.any() else 1.0
+        times = step_times(self.means[..., None], self.weights)
+        counted = (self.peaks > 0) * (1.0 if times is None else times[:, None])
+        return float((self._ratios * counted).sum() / counted.sum()) if counted.any() else 1.0
+
+    @property
+    def step_balances(self) -> np.ndarray:
+        return self._ratios.sum(1) / np.maximum((self.peaks > 0).sum(1), 1)
+
+    @property
+    def _ratios(self) -> np.ndarray:
+        return self.means / np.where(self.peaks > 0, self.peaks, 1)
+
+    def during(self, steps: np.ndarray) -> "RankTokens":
+        return RankTokens(
+            self.peaks[steps], self.means[steps], None, None if self.weights is None else self.weights[steps]
+        )
 
 
-def hold_out(counts: np.ndarray, timed: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The steps that a first plan is made from, and the later ones that score it. A single step serves as both.
+def step_times(counts: np.ndarray, weights: np.ndarray | None) -> np.ndarray | None:
+    """How much each step of a sampled recording counts: its tokens, times the served steps that it stands for."""
+    return None if weights is None else weights * counts.sum(axis=(1, 2))
+
+
+def hold_out(counts: np.ndarray, timed: bool) -> tuple[np.ndarray, slice, slice]:
+    """The counts, the steps that a first plan is made from, and the later ones that score it. One step is both.
 
     Unless `timed`, each step is the total of a whole recording.
     """
@@ -79,16 +133,22 @@ def hold_out(counts: np.ndarray, timed: bool) -> tuple[np.ndarray, np.ndarray]:
         tokens = counts.sum(axis=(1, 2), keepdims=True)
         counts = counts * (tokens.mean() / tokens)
     seen = max(len(counts) // (4 if timed else 2), 1)
-    return counts[:seen], counts[seen if len(counts) > 1 else 0 :]
+    return counts, slice(0, seen), slice(seen if len(counts) > 1 else 0, len(counts))
 
 
-def judge(counts: np.ndarray, timed: bool, setup: Setup, spare_slots: int) -> tuple[Score, Score]:
+def judge(
+    counts: np.ndarray, timed: bool, setup: Setup, spare_slots: int, weights: np.ndarray | None = None
+) -> tuple[RankTokens, RankTokens]:
     """Without balancing, and with one static plan, on steps `[steps, layers, experts]` that the plan has not seen."""
     _, layers, experts = counts.shape
-    seen, scored = hold_out(counts, timed)
-    layout = setup.planner(slots_per_rank(experts, setup.ranks, spare_slots)).plan(seen).layout
-    return setup.score(scored, setup.unbalanced(layers, experts)), setup.score(scored, layout)
+    counts, seen, scored = hold_out(counts, timed)
+    early, late = (None, None) if weights is None else (weights[seen], weights[scored])
+    planner = setup.for_steps(timed).planner(slots_per_rank(experts, setup.ranks, spare_slots))
+    layout = planner.plan(counts[seen], weights=step_times(counts[seen], early)).layout
+    before, after = (setup.score(counts[scored], each, late) for each in (setup.unbalanced(layers, experts), layout))
+    return before, after
 
 
-def blocks(counts: np.ndarray) -> Iterator[np.ndarray]:
-    return (counts[start : start + _BLOCK].astype(np.float64) for start in range(0, len(counts), _BLOCK))
+def blocks(counts: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+    for start in range(0, len(counts), _BLOCK):
+        yield slice(start, start + _BLOCK), counts[start : start + _BLOCK].astype(np.float64)

@@ -22,7 +22,7 @@ def convert(
 
     Example: eplb convert plan.json --ranks 32 --dense-layers 3 --format vllm-ascend -o expert_map.json
     """
-    from eplb.formats import FLAT_FORMATS, read_placement, write_placement
+    from eplb.formats import FLAT_FORMATS, how_to_load, read_placement, write_placement
 
     target = shared.choose_format(format, output)
     shared.check_output(output, [source], model)
@@ -37,7 +37,7 @@ def convert(
     notes = [*placement.notes, *write_placement(output, placement, target, shape), *shared.format_notes(format, target)]
     shared.print_notes(notes)
     layers, ranks, slots = placement.layout.shape
-    usage = shared.how_to_use(output, placement, target)
+    usage = how_to_load(output, placement, target)
     if as_json:
         sizes = {"layers": layers, "experts": placement.experts, "ranks": ranks if ranks_known else None}
         files = {"source_format": placement.format, "format": target, "output": str(output)}
@@ -45,6 +45,6 @@ def convert(
         return
     out.print(
         f"Wrote {output} ({target}, from {placement.format}): {layers} MoE layers, "
-        f"{placement.experts} experts in {ranks * slots} slots." + (f"\nLoad it with: {usage}" if usage else ""),
+        f"{placement.experts} experts in {ranks * slots} slots." + f"\nLoad it with: {usage}",
         soft_wrap=True,
     )

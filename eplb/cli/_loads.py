@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
 from enum import Enum
 from importlib.resources import files
 from pathlib import Path
@@ -11,12 +10,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from eplb.cli._app import err
-from eplb.core import InvalidArgumentError, ModelShape, read_model
+from eplb.core import ExpertShape, InvalidArgumentError, read_experts
 
 if TYPE_CHECKING:
-    import numpy as np
-
-    from eplb.formats import Placement
+    from eplb.formats import Placement, Recorded
 
 SAMPLE = "sample:granite"
 
@@ -27,6 +24,20 @@ class Format(str, Enum):
     TRTLLM = "trtllm"
     OMNI = "omni"
     EPLB = "eplb"
+
+
+class EngineKind(str, Enum):
+    VLLM = "vllm"
+    SGLANG = "sglang"
+    VLLM_ASCEND = "vllm-ascend"
+    TRTLLM = "trtllm"
+    OMNI = "omni"
+
+
+class Rule(str, Enum):
+    EVEN = "even"
+    SPLIT = "split"
+    NEAREST = "nearest"
 
 
 Loads = Annotated[
@@ -65,18 +76,35 @@ Nodes = Annotated[int, typer.Option(min=1, help="Machines that the ranks are spr
 Groups = Annotated[
     int | None, typer.Option(min=1, help="The router's expert groups.", show_default="from --model, or 1")
 ]
+EngineName = Annotated[
+    EngineKind | None,
+    typer.Option(
+        "--engine",
+        case_sensitive=False,
+        metavar="ENGINE",
+        help="vllm, sglang, vllm-ascend, trtllm or omni. It sets --dispatch and the flags that are printed.",
+    ),
+]
+DispatchRule = Annotated[
+    Rule | None,
+    typer.Option(
+        "--dispatch",
+        case_sensitive=False,
+        metavar="RULE",
+        help="How replicas share an expert's tokens: even, split (eplb's own layer) or nearest.",
+        show_default="nearest for SGLang, else even",
+    ),
+]
+GroupLocality = Annotated[
+    bool | None,
+    typer.Option(
+        help="Keep each group strictly on one node, or ignore groups.", show_default="a few experts may leave"
+    ),
+]
 
 
-@dataclass(frozen=True, eq=False)
-class Recorded:
-    counts: "np.ndarray"  # [steps, MoE layers, experts], without idle steps
-    layer_ids: tuple[int, ...]
-    timed: bool  # False when each step is the total of a whole recording
-    notes: tuple[str, ...]
-
-
-def open_model(source: str | None, dense_layers: int | None) -> ModelShape | None:
-    model = None if source is None else read_model(source)
+def open_model(source: str | None, dense_layers: int | None) -> ExpertShape | None:
+    model = None if source is None else read_experts(source)
     if model and dense_layers not in (None, model.moe_layer_ids[0]):
         raise InvalidArgumentError(
             f"--dense-layers is {dense_layers}, but {source} starts with {model.moe_layer_ids[0]}. Give one of the two."
@@ -90,28 +118,17 @@ def locate(load: str) -> str:
 
 def read_loads(
     names: list[str],
-    model: ModelShape | None,
+    model: ExpertShape | None,
     dense_layers: int | None,
     experts: int | None,
     tokens_per_step: int | None,
-) -> Recorded:
-    from dataclasses import replace
-
-    from eplb.formats import join, moe_layers, read_trace
+    in_use: "Placement | None" = None,
+) -> "Recorded":
+    from eplb.formats import prepare_loads, read_trace
 
     experts = experts or (model.experts if model else None)
-    traces = [read_trace(locate(name), experts, tokens_per_step) for name in names]
-    timed = [len(trace.counts) > 1 or trace.pass_ids is not None for trace in traces]
-    notes = []
-    if any(timed) and not all(timed):
-        traces = [replace(trace, counts=trace.counts.sum(0, keepdims=True), pass_ids=None) for trace in traces]
-        notes.append("Some loads are totals and others have steps, so each was taken as one total.")
-    trace = join(traces, names)
-    counts, layer_ids = moe_layers(trace, dense_layers, model)
-    if idle := [layer for row, layer in enumerate(layer_ids) if not counts[:, row].any()]:
-        advice = "" if model else " If they are dense, give --model."
-        notes.append(f"Layers {str(idle)[1:-1]} have no tokens, and were kept as MoE layers.{advice}")
-    return Recorded(counts[counts.any(axis=(1, 2))], layer_ids, all(timed), (*trace.notes, *notes))
+    traces = [read_trace(locate(name), experts, tokens_per_step, in_use) for name in names]
+    return prepare_loads(traces, names, dense_layers, model)
 
 
 def parse_list(text: str | None, option: str, least: int = 0) -> list[int]:
@@ -130,8 +147,12 @@ def check_output(output: Path, inputs: Iterable[str | Path | None], model: str |
         raise InvalidArgumentError(f"{output} is also an input, which writing would destroy. Choose another name.")
 
 
-def choose_format(format: Format | None, output: Path | None, current: str | None = None) -> str:
+def choose_format(
+    format: Format | None, output: Path | None, current: str | None = None, engine: EngineKind | None = None
+) -> str:
     """A plan follows the format in use where the name allows it, or the engine could not load its successor."""
+    if engine and not format:
+        return "eplb" if engine is EngineKind.VLLM else engine.value
     by_suffix = {".yaml": "trtllm", ".yml": "trtllm", ".npy": "omni", ".pt": "sglang"}
     otherwise = current if current in ("sglang", "vllm-ascend") else "eplb"
     return format.value if format else by_suffix.get(output.suffix.lower() if output else "", otherwise)
@@ -139,23 +160,8 @@ def choose_format(format: Format | None, output: Path | None, current: str | Non
 
 def format_notes(format: Format | None, target: str) -> list[str]:
     unasked = format is None and target == "eplb"
-    return ["The file is in eplb's own format, which no other engine loads. Give --format for yours."] * unasked
-
-
-def how_to_use(output: Path, placement: "Placement", format: str) -> str | None:
-    """What makes the engine load the file."""
-    import json
-    import shlex
-
-    path = str(output.absolute())
-    redundant = placement.layout[0].size - placement.experts
-    ascend = json.dumps({"eplb_config": {"expert_map_path": path}})
-    return {
-        "sglang": f"--init-expert-location {shlex.quote(path)} --ep-num-redundant-experts {redundant}",
-        "vllm-ascend": f"--additional-config {shlex.quote(ascend)}",
-        "trtllm": f"moe_config: {{load_balancer: {json.dumps(path)}}}",
-        "omni": f"pattern_path: {json.dumps(path)}",
-    }.get(format)
+    note = "The file is in eplb's own format, which an engine loads only through eplb's plug-in. --format gives others."
+    return [note] * unasked
 
 
 def print_notes(notes: Iterable[str]) -> None:

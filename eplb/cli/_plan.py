@@ -6,10 +6,13 @@ import typer
 
 from eplb.cli import _loads as shared
 from eplb.cli._app import JsonFlag, app, out, print_json
-from eplb.core import InvalidArgumentError, ModelShape, slots_per_rank
+from eplb.core import InvalidArgumentError, arrivals, slots_per_rank
 
 if TYPE_CHECKING:
-    from eplb.formats import Placement
+    import numpy as np
+
+    from eplb.advisor import Setup
+    from eplb.formats import Recorded
 
 
 def _with_current(help: str, **more: Any) -> Any:
@@ -36,8 +39,14 @@ def plan(
     current: Annotated[
         Path | None, typer.Option(help="The placement in use, in any format. The plan moves few of its experts.")
     ] = None,
+    engine: shared.EngineName = None,
+    dispatch: shared.DispatchRule = None,
     nodes: shared.Nodes = 1,
     groups: shared.Groups = None,
+    group_locality: shared.GroupLocality = None,
+    current_ranks: Annotated[
+        int | None, _with_current("The ranks of an sglang or trtllm file, if they are not --ranks.", min=1)
+    ] = None,
     max_moves: Annotated[int | None, _with_current("Moves in all layers together.", min=0)] = None,
     max_moves_per_rank: Annotated[int | None, _with_current("Experts that may arrive on one rank.", min=0)] = None,
     min_gain: Annotated[float | None, _with_current("Keep the placement unless balance rises by this much.")] = None,
@@ -45,59 +54,69 @@ def plan(
     cross_node_cost: Annotated[
         float | None, _with_current("How many times as much a move between nodes costs.")
     ] = None,
-    group_locality: Annotated[
-        bool | None, _rule("Keep each group on one node.", show_default="when groups divide among nodes")
-    ] = None,
     pin: Annotated[
         list[str] | None,
         _rule("Keep an expert on these ranks: 7=0,1 or 3:7=all. May be repeated.", metavar="[LAYER:]EXPERT=RANKS"),
     ] = None,
     rank_speed: Annotated[str | None, _rule("Each rank's relative speed, such as 1,1,0.8,1.", metavar="X,X")] = None,
     wake_cost: Annotated[float | None, _rule("The time to read an expert's weights, in tokens.")] = None,
-    down_ranks: Annotated[str | None, _rule("Ranks that get no experts. For omni only.", metavar="N,N")] = None,
+    down_ranks: Annotated[str | None, _rule("Ranks that get no experts. For omni and eplb.", metavar="N,N")] = None,
     spare_budget: Annotated[
-        int | None, _rule("A rank's spare slots in all layers, each taking up to --spare-slots. For omni only.", min=0)
+        int | None, _rule("A rank's spare slots in all layers, up to --spare-slots each. For omni and eplb.", min=0)
     ] = None,
     model: shared.Model = None,
     dense_layers: shared.DenseLayers = None,
     experts: shared.Experts = None,
     tokens_per_step: shared.TokensPerStep = None,
+    phase: Annotated[
+        str | None, typer.Option(help="Plan for a recording's prefill or decode steps only.", show_default="both")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Make a placement from recorded load, in the format that your engine reads.
 
     Example: eplb plan sample:granite --ranks 8 --spare-slots 1 --format sglang -o plan.json
     """
-    from eplb.formats import Placement, write_placement
+    from dataclasses import replace
+
+    from eplb.cli._current import fit_current, read_current
+    from eplb.formats import WITH_EMPTY_SLOTS, Placement, how_to_load, read_placement, write_placement
 
     limits = {"max_moves": max_moves, "max_moves_per_rank": max_moves_per_rank, "min_gain": min_gain}
     options = _given(**limits, move_cost=move_cost, cross_node_cost=cross_node_cost)
-    if options and current is None:
-        raise InvalidArgumentError(f"--{next(iter(options)).replace('_', '-')} needs --current, the placement in use.")
-    target = shared.choose_format(format, output)
-    if output and target != "omni" and (down_ranks or spare_budget is not None):
-        raise InvalidArgumentError(
-            f"--down-ranks and --spare-budget leave slots empty, which {target} cannot express. Use --format omni."
-        )
+    if current is None and (needing := [*options, *_given(current_ranks=current_ranks)]):
+        raise InvalidArgumentError(f"--{needing[0].replace('_', '-')} needs --current, the placement in use.")
     if output is not None:
         shared.check_output(output, loads, model)
     shape = shared.open_model(model, dense_layers)
-    recorded = shared.read_loads(loads, shape, dense_layers, experts, tokens_per_step)
-    steps, layers, experts = recorded.counts.shape
-    layer_ids = recorded.layer_ids if shape or dense_layers is not None or recorded.layer_ids[0] else None
+    in_use = None if current is None else read_placement(current, model=shape)
+    target = shared.choose_format(format, output, in_use.format if in_use else None, engine)
+    if output and target not in WITH_EMPTY_SLOTS and (down_ranks or spare_budget is not None):
+        raise InvalidArgumentError(
+            f"--down-ranks and --spare-budget leave slots empty, which {target} cannot express. "
+            "Use --format omni or eplb."
+        )
+    recorded = shared.read_loads(loads, shape, dense_layers, experts, tokens_per_step, in_use)
+    if phase is not None:
+        if phase not in recorded.phase_steps:
+            known = " and ".join(recorded.phase_steps) or "no phases"
+            raise InvalidArgumentError(f"--phase is {phase!r}, but the load tells {known}. Leave it out.")
+        recorded = recorded.of_phase(phase)
+    numbered = bool(shape) or dense_layers is not None or recorded.layer_ids[-1] >= len(recorded.layer_ids)
     start = None
     if current is not None:
-        in_use = _read_current(current, recorded, shape, ranks, spare_slots)
-        start, target = in_use.layout, shared.choose_format(format, output, in_use.format)
-        if layer_ids is None and in_use.layer_ids != recorded.layer_ids:
-            layer_ids = in_use.layer_ids
+        in_use, recorded = read_current(current, recorded, shape, ranks, current_ranks)
+        start = fit_current(current, in_use, ranks, spare_slots)
+        if not numbered and in_use.positions[-1] >= len(in_use.layout):
+            numbered, recorded = True, replace(recorded, layer_ids=in_use.positions)
         _, ranks, slots = start.shape
     elif ranks is not None:
-        slots = slots_per_rank(experts, ranks, spare_slots or 0)
+        slots = slots_per_rank(recorded.counts.shape[2], ranks, spare_slots or 0)
     else:
         raise InvalidArgumentError("the number of ranks is missing. Give --ranks.")
+    steps, layers, experts = recorded.counts.shape
 
-    from eplb.planner import Planner, resolve
+    from eplb.advisor import Setup, step_times
 
     if spare_budget is not None:
         spare = slots - slots_per_rank(experts, ranks, 0)
@@ -107,29 +126,45 @@ def plan(
             )
         options["slot_budget"] = layers * (slots - spare) + spare_budget
     options |= _given(
-        group_locality=group_locality,
-        pinned=_pins(pin or [], layer_ids or recorded.layer_ids),
+        pinned=_pins(pin or [], recorded.layer_ids),
         rank_speed=_speeds(rank_speed),
         down_ranks=shared.parse_list(down_ranks, "--down-ranks"),
-        wake_cost=wake_cost,
     )
-    planner = Planner(ranks, slots, nodes, groups or (shape.groups if shape else 1), **options)
-    result = planner.plan(recorded.counts, start)
-    placement = Placement(result.layout, layer_ids)
-    notes = list(recorded.notes)
-    if local := resolve(planner, layers, experts).local:
-        notes.append("Keeping each router group on one node limits balance. --no-group-locality frees them.")
+    server = engine.value if engine else None if target == "eplb" else target
+    groups, rule = groups or (shape.groups if shape else 1), dispatch.value if dispatch else None
+    setup = Setup(ranks, nodes, groups, server, wake_cost or 0.0, rule, group_locality)
+    times = step_times(recorded.counts, recorded.weights)
+    result = setup.planner(slots, **options).plan(recorded.counts, start, weights=times)
+    before, moves = result.balance_before, None if start is None else result.moves
+    notes = [*recorded.notes, *setup.notes(layers, experts, slots, **options)]
+    if in_use and (old_ranks := in_use.layout.shape[1]) != ranks:
+        old_nodes = 1 if nodes == 1 else min(max(nodes * old_ranks // ranks, 1), old_ranks)  # of the same size
+        old = replace(setup, ranks=old_ranks, nodes=old_nodes)
+        before = old.score(recorded.counts, in_use.layout, recorded.weights).balance
+        moves = int(arrivals(in_use.layout[:, :ranks], result.layout[:, :old_ranks]).sum())
+        moves += int((result.layout[:, old_ranks:] >= 0).sum())
+        notes.append(
+            f"{current} is for {old_ranks} ranks, and so is the balance before. Ranks 0 to {min(ranks, old_ranks) - 1} "
+            f"keep their numbers, and the others {'join' if ranks > old_ranks else 'leave'}."
+        )
+    elif in_use and in_use.layout.min() < 0 <= result.layout.min():
+        notes.append(f"The empty slots of {current} were filled. --down-ranks and --spare-budget keep some empty.")
+    placement, usage = Placement(result.layout, recorded.layer_ids if numbered else None), None
     if output:
-        notes += [*write_placement(output, placement, target, shape), *shared.format_notes(format, target)]
-    usage = shared.how_to_use(output, placement, target) if output else None
+        notes += write_placement(output, placement, target, shape)
+        notes += [] if engine else shared.format_notes(format, target)
+        usage = how_to_load(output, placement, target, server, setup.rule)
+    phases = _by_phase(setup, recorded, result.layout)
     shared.print_notes(notes)
     if as_json:
         print_json(
             {
-                "balance_before": result.balance_before,
+                "balance_before": before,
                 "balance_after": result.balance_after,
                 "balance_bound": result.balance_bound,
-                "moves": None if start is None else result.moves,
+                "balance_by_phase": phases,
+                "dispatch": setup.rule,
+                "moves": moves,
                 "steps": steps,
                 "layers": layers,
                 "dense_layers": placement.positions[0],
@@ -144,12 +179,14 @@ def plan(
             }
         )
         return
+    local = setup.keeps_groups(layers, experts, slots, **options)
     lines = [
         f"{layers} MoE layers of {experts} experts, on {ranks} ranks of {slots} slots.",
-        f"Balance on this load: {result.balance_before:.3f} before, {result.balance_after:.3f} after, "
+        f"Balance on this load: {before:.3f} before, {result.balance_after:.3f} after, "
         f"at best {result.balance_bound:.3f}{' with each group on one node' * local}. "
         "`eplb advise` scores on steps that a plan has not seen.",
-        start is not None and f"Moves: {result.moves} of {start.size} slots.",
+        bool(phases) and f"By phase, after: {', '.join(f'{name} {value:.3f}' for name, value in phases.items())}.",
+        start is not None and f"Moves: {moves} of {start.size} slots.",
         f"Wrote {output} ({target})." if output else "Nothing was written: give -o FILE.",
         usage and f"Load it with: {usage}",
     ]
@@ -183,25 +220,6 @@ def _pins(texts: list[str], layer_ids: tuple[int, ...]) -> dict[int | tuple[int,
     return pins
 
 
-def _read_current(
-    path: Path, recorded: shared.Recorded, model: ModelShape | None, ranks: int | None, spare_slots: int | None
-) -> "Placement":
-    from eplb.formats import FLAT_FORMATS, read_placement
-
-    placement = read_placement(path, ranks, recorded.layer_ids[0], model)
-    if ranks is None and placement.format in FLAT_FORMATS:
-        raise InvalidArgumentError(f"a {placement.format} file does not say how many ranks there are. Give --ranks.")
-    layers, ranks, slots = placement.layout.shape
-    if (layers, placement.experts) != recorded.counts.shape[1:]:
-        raise InvalidArgumentError(
-            f"{path} has {layers} MoE layers of {placement.experts} experts, but the load has "
-            f"{recorded.counts.shape[1]} of {recorded.counts.shape[2]}. "
-            "Give files of one model, and --dense-layers or --model if only one of them counts dense layers."
-        )
-    spare = slots - slots_per_rank(placement.experts, ranks, 0)
-    if spare_slots not in (None, spare):
-        raise InvalidArgumentError(
-            f"{path} has {spare} spare slots per rank, not {spare_slots}. "
-            "Leave out --spare-slots, or leave out --current to plan for another shape."
-        )
-    return placement
+def _by_phase(setup: "Setup", recorded: "Recorded", layout: "np.ndarray") -> dict[str, float]:
+    parts = {name: recorded.of_phase(name) for name in recorded.phase_steps}
+    return {name: setup.score(part.counts, layout, part.weights).balance for name, part in parts.items()}

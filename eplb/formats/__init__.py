@@ -15,9 +15,12 @@ from eplb.formats._native import (
 )
 from eplb.formats._placement import (
     FLAT_FORMATS as FLAT_FORMATS,
+    WITH_EMPTY_SLOTS as WITH_EMPTY_SLOTS,
     read_placement as read_placement,
     write_placement as write_placement,
 )
+from eplb.formats._recorded import Recorded as Recorded, prepare_loads as prepare_loads
+from eplb.formats._routes import TOKENS_PER_STEP as TOKENS_PER_STEP
 from eplb.formats._source import (
     check_version as check_version,
     is_json as is_json,
@@ -26,8 +29,8 @@ from eplb.formats._source import (
     reading as reading,
 )
 from eplb.formats._text import plot_text as plot_text, write_table as write_table
-from eplb.formats._topk import TOKENS_PER_STEP as TOKENS_PER_STEP
-from eplb.formats._trace import join as join, moe_layers as moe_layers
+from eplb.formats._trace import name_layers as name_layers
+from eplb.formats._usage import how_to_load as how_to_load, runtime_flags as runtime_flags
 from eplb.formats._yaml import parse_yaml as parse_yaml
 
 # Public. The other names above are for eplb's own packages.

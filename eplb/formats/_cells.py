@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from eplb.core import FormatError
-from eplb.formats._source import MAX_COUNTS, check_shape
+from eplb.formats._limits import MAX_COUNTS, check_shape
 
 DELIMITERS = ",;\t| "
 

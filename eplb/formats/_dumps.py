@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from eplb.core import FormatError
-from eplb.formats._source import as_count, as_counts, as_ids, check_bytes, check_shape, read_object
+from eplb.formats._engines import Placement
+from eplb.formats._limits import check_bytes, check_shape
+from eplb.formats._source import as_count, as_counts, as_ids, read_object
 from eplb.formats._trace import Trace, add_by_pass, zero_load
 
 _RANK_FILE = re.compile(r"rank(\d+)\.safetensors")
@@ -37,7 +40,11 @@ def read_passes(dump: Mapping[str, Any]) -> Trace:
     if not records or not all(isinstance(record, dict) for record in records):
         raise FormatError("it holds no records. Send requests between starting the recorder and dumping it.")
     layers, experts = len(expert_of_slot), int(expert_of_slot.max()) + 1
-    check_shape((len(records), layers, max(experts, expert_of_slot.shape[1])))
+    if experts > expert_of_slot.shape[1]:
+        raise FormatError(f"last_physical_to_logical_map names expert {experts - 1}, but has too few slots for it.")
+    if any(record.get("global_physical_count") is None for record in records):
+        raise FormatError("a record has no global_physical_count. Record it again in per_pass or per_token mode.")
+    check_shape((len(records), *expert_of_slot.shape))
     keys = (expert_of_slot + experts * np.arange(layers)[:, None]).ravel()
     counts = np.zeros((len(records), layers * experts))
     for row, record in zip(counts, records, strict=True):
@@ -51,7 +58,7 @@ def read_passes(dump: Mapping[str, Any]) -> Trace:
 
 
 def read_statistics(folder: Path) -> Trace:
-    """TensorRT-LLM's folder: a count vector for each rank, iteration and layer."""
+    """TensorRT-LLM's folder: a count vector for each rank, iteration and layer. Pipeline stages differ in layers."""
     files = {int(match[1]): file for file in folder.iterdir() if (match := _RANK_FILE.fullmatch(file.name))}
     if not files:
         raise FormatError("it has no rank<N>.safetensors. Older TensorRT-LLM wrote pickles, which eplb never loads.")
@@ -60,21 +67,61 @@ def read_statistics(folder: Path) -> Trace:
     if not (folder / "meta_info.json").exists():
         raise FormatError("meta_info.json is missing. Copy it from the machine of rank 0.")
     experts = as_count(read_object(folder / "meta_info.json").get("num_experts"), "num_experts in meta_info.json")
-    names, total = _vectors(files[0], experts)
-    for rank in range(1, len(files)):
-        others, vectors = _vectors(files[rank], experts)
-        if others != names:
-            raise FormatError(f"it is ragged: {files[rank].name} has other iterations or layers than {files[0].name}.")
-        total += vectors
-    iterations, layers = np.array(names).T
-    distinct, steps = np.unique(iterations, return_inverse=True)
-    counts = zero_load(len(distinct), layers.max() + 1, experts - 1)
-    counts[steps, layers] = total
-    return Trace(counts)
+    total: dict[tuple[int, int], np.ndarray] = {}
+    common: set[int] = set()
+    for rank in range(len(files)):
+        vectors = _vectors(files[rank], experts)
+        # Longer vectors count slots. All must be as long as the first.
+        experts = len(next(iter((total or vectors).values())))
+        if any(len(vector) != experts for vector in vectors.values()):
+            raise FormatError(f"it is ragged: {files[rank].name} has vectors of another length than {experts}.")
+        iterations = {iteration for iteration, _ in vectors}
+        common = common & iterations if rank else iterations
+        if not common:
+            raise FormatError(f"{files[rank].name} has other iterations than {files[0].name}. Give files of one run.")
+        for name, vector in vectors.items():
+            total[name] = total.get(name, 0) + vector
+    step_of = {iteration: step for step, iteration in enumerate(sorted(common))}
+    layers = 1 + max(layer for _, layer in total)
+    counts = zero_load(len(common), layers, experts - 1, named=len(total) * experts)
+    for (iteration, layer), vector in total.items():
+        if iteration in common:
+            counts[step_of[iteration], layer] = vector
+    partial = len({iteration for iteration, _ in total} - common)
+    note = f"{partial:,} iterations are missing from some ranks' files, and were left out."
+    return Trace(counts, left_out=(note,) if partial else (), may_count_slots=True)
 
 
-def _vectors(file: Path, experts: int) -> tuple[list[tuple[int, int]], np.ndarray]:
-    """The (iteration, layer) of each vector, in order, and the vectors."""
+def fold_slots(trace: Trace, experts: int | None, in_use: Placement | None) -> Trace:
+    """TensorRT-LLM's statistics by expert. With its balancer on they count slots, and nothing in them says so."""
+    steps, layers, width = trace.counts.shape
+    if in_use is None or in_use.layout[0].size != width or in_use.layout.min() < 0:
+        if experts is not None and width > experts:
+            raise FormatError(
+                f"it has {width} counts a layer for {experts} experts, so it counts slots: TensorRT-LLM's balancer was "
+                "on. Record it with the balancer off, or give `eplb plan` the static placement in use as --current."
+            )
+        note = (
+            f"TensorRT-LLM counts slots, not experts, while its balancer is on. These statistics were read as {width} "
+            "experts; if the model has fewer, record them with the balancer off. --model checks this."
+        )
+        return trace if experts else replace(trace, notes=(*trace.notes, note))
+    busy = np.flatnonzero(trace.counts.any(axis=(0, 2))).tolist()
+    rows = dict(zip(in_use.layer_ids or busy, in_use.layout, strict=False))
+    if missing := [layer for layer in busy if layer not in rows]:
+        raise FormatError(f"it counts slots in layer {missing[0]}, for which the placement in use has no row.")
+    counts = np.zeros((steps, layers, in_use.experts))
+    for layer in busy:
+        np.add.at(counts[:, layer].T, rows[layer].ravel(), trace.counts[:, layer].T)
+    note = (
+        "These statistics were read as counts of the slots of --current, which holds only if the engine ran with that "
+        "placement and layer_updates_per_iter was 0."
+    )
+    return replace(trace, counts=counts, notes=(*trace.notes, note))
+
+
+def _vectors(file: Path, experts: int) -> dict[tuple[int, int], np.ndarray]:
+    """By iteration and layer."""
     from safetensors import SafetensorError
     from safetensors.numpy import load
 
@@ -84,7 +131,6 @@ def _vectors(file: Path, experts: int) -> tuple[list[tuple[int, int]], np.ndarra
     except (SafetensorError, KeyError, TypeError) as error:
         raise FormatError(f"{file.name} is truncated or damaged ({error}). Copy it again.") from error
     vectors = {(int(m[1]), int(m[2])): vector for key, vector in tensors.items() if (m := _VECTOR_KEY.fullmatch(key))}
-    if not vectors or any(vector.shape != (experts,) for vector in vectors.values()):
+    if not vectors or any(vector.ndim != 1 or len(vector) < experts for vector in vectors.values()):
         raise FormatError(f"{file.name} does not hold a vector of {experts} counts for each <iteration>_<layer>.")
-    names = sorted(vectors)
-    return names, as_counts(np.stack([vectors[name] for name in names]), file.name)[0].astype(np.float64)
+    return {name: as_counts(vector[None], file.name)[0, 0].astype(np.float64) for name, vector in vectors.items()}

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from eplb.core import FormatError
-from eplb.formats._source import as_count, as_ids, check_shape
+from eplb.formats._limits import check_shape
+from eplb.formats._source import as_count, as_ids
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +99,6 @@ def decode_trtllm(section: Mapping[str, Any]) -> tuple[np.ndarray, tuple[int, ..
     rows = {}
     for key, row in assignments.items():
         layer = as_count(key, f"the layer number {key!r}", least=0)
-        # Checked before numpy sees it: YAML's aliases can nest a few lines into billions of values.
         if not isinstance(row, list) or len(row) != slots or any(isinstance(item, list | dict) for item in row):
             raise FormatError(f"it is ragged or truncated: layer {layer} is not a list of num_slots ({slots}) ids.")
         if layer in rows:

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from eplb.core import FormatError, InvalidArgumentError, ModelShape, atomic_write, check_layout
+from eplb.core import ExpertShape, FormatError, InvalidArgumentError, atomic_write, check_layout
 from eplb.formats import _engines as engines
 from eplb.formats._engines import Placement
+from eplb.formats._limits import USUAL_LAYERS, check_dimensions
 from eplb.formats._native import LAYOUT_FORMAT, decode_layout, encode_layout
-from eplb.formats._source import is_json, parse_json, read_content, reading
-from eplb.formats._trace import check_dimensions
+from eplb.formats._source import is_json, parse_json, read_content, reading, refuse_text_before_json
+from eplb.formats._trace import name_layers
 
 FORMATS = ("sglang", "vllm-ascend", "trtllm", "omni", "eplb")
 # These give one row of slots per layer, dense layers counted, and leave the number of ranks to the launch.
@@ -34,7 +35,7 @@ def is_placement(content: Any) -> bool:
 
 
 def read_placement(
-    path: str | Path, ranks: int | None = None, dense_layers: int | None = None, model: ModelShape | None = None
+    path: str | Path, ranks: int | None = None, dense_layers: int | None = None, model: ExpertShape | None = None
 ) -> Placement:
     """The MoE layers of a file. `ranks` divides the rows of a flat format, which otherwise come as one rank."""
     with reading(path) as file:
@@ -42,6 +43,11 @@ def read_placement(
         if placement.layout.ndim != 3 or not placement.layout.size:
             raise FormatError(f"its slots have shape {placement.layout.shape}; expected [layers, ranks, slots].")
         check_dimensions((1, placement.positions[-1] + 1, placement.experts))
+        if placement.positions[-1] > max(USUAL_LAYERS, 8 * len(placement.layout)):
+            raise FormatError(
+                f"it is too large for what it holds: it numbers one of its {len(placement.layout)} layers "
+                f"{placement.positions[-1]}. Check its layer numbers."
+            )
         placement = _moe_layers(placement, dense_layers, model)
         layout = placement.layout
         if placement.format not in WITH_EMPTY_SLOTS:
@@ -61,11 +67,12 @@ def read_placement(
 
 
 def write_placement(
-    path: str | Path, placement: Placement, format: str, model: ModelShape | None = None
+    path: str | Path, placement: Placement, format: str, model: ExpertShape | None = None
 ) -> tuple[str, ...]:
     """Returns what the user should know before giving the file to the engine."""
     if format not in FORMATS:
         raise InvalidArgumentError(f"{format!r} is not a placement format. Choose one of {', '.join(FORMATS)}.")
+    placement, notes = _fit_drafts(placement, format, model)
     _check_expressible(placement.layout, format)
     suffix = Path(path).suffix
     data = {
@@ -77,7 +84,6 @@ def write_placement(
     }[format]()
     with atomic_write(path) as file:
         file.write(data)
-    notes = []
     if suffix not in _SUFFIXES.get(format, (suffix,)):
         notes.append(f"{format} only opens a file whose name ends in {' or '.join(_SUFFIXES[format])}. Rename {path}.")
     if format in FLAT_FORMATS and placement.layer_ids is None:
@@ -88,6 +94,23 @@ def write_placement(
     return tuple(notes)
 
 
+def _fit_drafts(placement: Placement, format: str, model: ExpertShape | None) -> tuple[Placement, list[str]]:
+    """TensorRT-LLM stops unless each draft (MTP) layer that runs has a row. SGLang's file has no place for one."""
+    layout, positions = placement.layout, placement.positions
+    if format == "trtllm" and model is None:
+        note = f"With MTP on, TensorRT-LLM needs a row for the draft layer too. If layer {positions[-1]} is not that "
+        return placement, [note + "layer, give --model, which adds it."]
+    if format == "trtllm" and model and (missing := sorted(set(model.draft_layer_ids) - set(positions))):
+        in_order = engines.filler_row(layout[0].size, placement.experts).reshape(layout[0].shape)
+        rows = np.tile(in_order, (len(missing), 1, 1))
+        note = f"Added draft {name_layers(missing)} with the experts in order, since TensorRT-LLM needs it with MTP on."
+        return replace(placement, layout=np.concatenate([layout, rows]), layer_ids=(*positions, *missing)), [note]
+    if format == "sglang" and model and (drafts := [layer for layer in positions if layer >= model.layers]):
+        note = f"Left out draft {name_layers(drafts)}, which SGLang does not place."
+        return replace(placement, layout=layout[: -len(drafts)], layer_ids=positions[: -len(drafts)]), [note]
+    return placement, []
+
+
 def _decode(content: Any) -> Placement:
     if isinstance(content, str) and is_json(content):
         content = parse_json(content)
@@ -95,6 +118,8 @@ def _decode(content: Any) -> Placement:
         from eplb.formats._yaml import parse_yaml
 
         content = parse_yaml(content)
+    elif isinstance(content, str):
+        refuse_text_before_json(content)
     if engines.is_omni(content):
         return Placement(engines.decode_omni(content), format="omni")
     if isinstance(content, dict):
@@ -111,14 +136,19 @@ def _decode(content: Any) -> Placement:
     )
 
 
-def _moe_layers(placement: Placement, dense_layers: int | None, model: ModelShape | None) -> Placement:
+def _moe_layers(placement: Placement, dense_layers: int | None, model: ExpertShape | None) -> Placement:
     """Number the layers of a file that has MoE layers only, and drop the dense ones of a file that counts them."""
     layout, positions, notes = placement.layout, placement.positions, []
     if model is not None:
-        if len(layout) == model.moe_layers:
-            return replace(placement, layer_ids=model.moe_layer_ids)
-        wanted = {*model.moe_layer_ids, model.layers}  # and the draft (MTP) layer, if the file has one
-        if not set(positions) >= set(model.moe_layer_ids) or positions[-1] > model.layers:
+        # Rows past the model's own layers are its draft (MTP) layers.
+        wanted = {*model.moe_layer_ids, model.layers, *model.draft_layer_ids}
+        unnumbered = placement.layer_ids is None and placement.format != "sglang"
+        if len(layout) == model.moe_layers or (unnumbered and model.moe_layers < len(layout) <= len(wanted)):
+            ids = tuple(sorted(wanted)[: len(layout)])
+            if placement.layer_ids not in (None, ids):
+                notes.append(f"The file has {name_layers(positions)}; {model.name} makes them {name_layers(ids)}.")
+            return replace(placement, layer_ids=ids, notes=tuple(notes))
+        if not set(positions) >= set(model.moe_layer_ids) or positions[-1] > max(wanted):
             raise FormatError(f"it has {len(layout)} layers, but {model.name} has {model.moe_layers} MoE layers.")
     elif placement.layer_ids is None and placement.format != "sglang":
         if dense_layers is None:

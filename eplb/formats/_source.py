@@ -4,27 +4,26 @@ import codecs
 import io
 import json
 import math
-import pickle
 import re
-import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from eplb.core import FormatError, InvalidArgumentError
-
-# A recording of 1,000 steps x 61 layers x 256 experts is 62 MB and 16 million counts.
-MAX_BYTES = 1 << 30
-MAX_COUNTS = 1 << 28
+from eplb.formats._limits import MAX_BYTES, MAX_COUNTS, check_bytes, check_shape
+from eplb.formats._tensors import read_tensors
 
 _LARGEST_COUNT = 2.0**53
-_NPY = b"\x93NUMPY"
+NPY_MARK = b"\x93NUMPY"
 _MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_FIRST_LINES = 50
+_JSON_START = re.compile(r'(.*\*/)?\s*(\{\s*("|$)|\[\s*([\[{]|$))')
 _UNPACK = "it is compressed. Unpack it first."
 _FOREIGN = {
     b"\x1f\x8b": _UNPACK,
@@ -45,22 +44,8 @@ def reading(path: str | Path) -> Iterator[Path]:
         raise FormatError(f"cannot read {path}: {error}") from error
     except OSError as error:
         raise FormatError(f"cannot read {path}: {error.strerror or error}. Check the path.") from error
-
-
-def check_bytes(size: int, limit: int = MAX_BYTES) -> None:
-    if size > limit:
-        raise FormatError(
-            f"it is too large: it holds more than the size limit of {limit >> 20} MiB. Use a smaller one."
-        )
-
-
-def check_shape(shape: tuple[int, ...]) -> None:
-    """Refuse before allocating: a few bytes can describe an enormous array."""
-    if math.prod(shape) > MAX_COUNTS:
-        raise FormatError(
-            f"it is too large: {' x '.join(map(str, shape))} values is past the limit of {MAX_COUNTS:,}. "
-            "Check its ids, or record fewer steps."
-        )
+    except MemoryError as error:
+        raise FormatError(f"cannot read {path}: it is too large for the free memory. Use a smaller one.") from error
 
 
 def read_content(path: Path, limit: int = MAX_BYTES) -> Any:
@@ -70,12 +55,12 @@ def read_content(path: Path, limit: int = MAX_BYTES) -> Any:
         # A pipe has no size until it is read.
         data = file.read() if path.is_file() else file.read(limit + 1)
     check_bytes(len(data), limit)
-    if data.startswith(_NPY):
-        return _npy(data)
+    if data.startswith(NPY_MARK):
+        return parse_npy(data)
     if data.startswith(b"PK\x03\x04"):
         return _archive(data, limit)
     if re.match(rb"\x80[\x02-\x05]", data):
-        return _torch(data)
+        return read_tensors(data, len(data))
     if data[4:10] == b'\0\0\0\0{"':
         raise FormatError("it is a safetensors file. For TensorRT-LLM's statistics, give their folder.")
     for mark, reason in _FOREIGN.items():
@@ -87,7 +72,22 @@ def read_content(path: Path, limit: int = MAX_BYTES) -> Any:
 def read_object(path: Path, limit: int = MAX_BYTES) -> dict[str, Any]:
     """The file's JSON object, or an empty one if it holds something else."""
     text = read_content(path, limit)
-    return parse_json(text) if isinstance(text, str) and re.match(r"\s*\{", text) else {}
+    if not isinstance(text, str):
+        return {}
+    refuse_text_before_json(text)
+    return parse_json(text) if re.match(r"\s*\{", text) else {}
+
+
+def refuse_text_before_json(text: str) -> None:
+    """Name the comment or log line that keeps a JSON file from being recognised."""
+    lines = islice(enumerate(re.finditer(r"[^\n]*\n?", text[: 1 << 16]), 1), _FIRST_LINES)
+    filled = [(number, match[0]) for number, match in lines if match[0].strip()]
+    if not is_json(text) and any(_JSON_START.match(line) for _, line in filled):
+        number, line = filled[0]
+        raise FormatError(
+            f"line {number}, {line.strip()[:40]!r}, stands before its JSON, which allows no comments or other text. "
+            "Remove everything before the first bracket."
+        )
 
 
 def is_json(text: str) -> bool:
@@ -98,9 +98,12 @@ def parse_json(text: str, first_line: int = 1) -> Any:
     try:
         return json.loads(text, object_pairs_hook=unique_keys)
     except json.JSONDecodeError as error:
+        line = error.lineno + first_line - 1
+        if text.startswith(("//", "/*", "#"), error.pos):
+            raise FormatError(f"line {line} has a comment, which JSON does not allow. Remove it.") from error
         cut = error.pos >= len(text.rstrip()) or not text.rstrip().endswith(("}", "]"))
         raise FormatError(
-            f"its JSON is {'truncated' if cut else 'invalid'} at line {error.lineno + first_line - 1}, "
+            f"its JSON is {'truncated' if cut else 'invalid'} at line {line}, "
             f"column {error.colno} ({error.msg}). Copy or record it again."
         ) from error
     except FormatError:
@@ -115,7 +118,7 @@ def unique_keys(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     for key, value in pairs:
         name = key.strip().lower() if isinstance(key, str) else key
         if name in mapping:
-            raise FormatError(f"it is ambiguous: the key {key!r} appears twice. Keep one.")
+            raise FormatError(f"it is ambiguous: the key {repr(key)[:80]} appears twice. Keep one.")
         mapping[name] = value
     return mapping
 
@@ -123,9 +126,12 @@ def unique_keys(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
 def as_numbers(value: Any, name: str) -> np.ndarray:
     """A rectangular numeric array from an array or nested lists."""
     try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise FormatError(f"{name} is ragged: {_ragged(value)}. Give every row one length.") from error
+        # Left to itself, numpy would give every cell the room of the longest text.
+        array = np.asarray(value, np.float64 if _has_text(value) else None)
+    except (ValueError, TypeError, OverflowError) as error:
+        if ragged := _ragged(value):
+            raise FormatError(f"{name} is ragged: {ragged}. Give every row one length.") from error
+        raise FormatError(f"{name} holds something that is not a number: it has text.") from error
     if array.dtype.kind in "US":
         try:
             return array.astype(np.float64)
@@ -170,17 +176,25 @@ def check_version(document: Mapping[str, Any], newest: int) -> None:
         raise FormatError(f"it has format version {version}, and this eplb reads up to {newest}. Upgrade eplb.")
 
 
-def _ragged(rows: Any) -> str:
+def _has_text(value: Any) -> bool:
+    rows = [[value]]
+    while not (kinds := set(map(type, chain.from_iterable(rows)))) & {str, bytes} and list in kinds:
+        rows = [row for row in chain.from_iterable(rows) if type(row) is list]
+    return bool(kinds & {str, bytes})
+
+
+def _ragged(rows: Any) -> str | None:
     def length(row: Any) -> int | None:
-        return len(row) if isinstance(row, list | tuple) else None
+        return len(row) if isinstance(row, list | tuple) or (isinstance(row, np.ndarray) and row.ndim) else None
 
     level = [("", rows)]
-    while level := [(f"{at}[{index}]", row) for at, outer in level if length(outer) for index, row in enumerate(outer)]:
+    while any(length(item) is not None for _, row in level if length(row) for item in row):
+        level = [(f"{at}[{index}]", row) for at, outer in level for index, row in enumerate(outer)]
         first_at, first = level[0]
         for at, row in level:
             if length(row) != length(first):
                 return f"row {at} has {length(row) or 0} values but row {first_at} has {length(first) or 0}"
-    return "its rows differ in length"
+    return None
 
 
 def _text(data: bytes) -> str:
@@ -194,7 +208,7 @@ def _text(data: bytes) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
 
-def _npy(data: bytes) -> np.ndarray:
+def parse_npy(data: bytes) -> np.ndarray:
     file = io.BytesIO(data)
     try:
         old = np.lib.format.read_magic(file) == (1, 0)
@@ -216,53 +230,14 @@ def _archive(data: bytes, limit: int) -> Any:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             members = archive.infolist()
-            check_bytes(sum(member.file_size for member in members), limit)
+            unpacked = sum(member.file_size for member in members)
+            check_bytes(unpacked, limit)
             if any(member.filename.endswith("data.pkl") for member in members):
-                return _torch(data)
+                return read_tensors(data, unpacked)
             if not all(member.filename.endswith(".npy") for member in members):
                 raise FormatError("it is a spreadsheet or a zip archive. Save it as CSV, or unpack it.")
-            return unique_keys([(member.filename[:-4], _npy(archive.read(member))) for member in members])
+            return unique_keys([(member.filename[:-4], parse_npy(archive.read(member))) for member in members])
     except FormatError:
         raise
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
         raise FormatError(f"it is truncated or damaged ({error}). Copy or record it again.") from error
-
-
-def _torch(data: bytes) -> Any:
-    import torch
-
-    # A pickle can refer to one list or tensor many times over, so each is converted once and counted every time.
-    done: dict[int, tuple[Any, int]] = {}
-
-    def plain(value: Any) -> tuple[Any, int]:
-        """`value` with arrays for its tensors, and how many numbers it unfolds to."""
-        if not isinstance(value, torch.Tensor | dict | list | tuple):
-            return value, 1
-        if id(value) not in done:
-            if isinstance(value, torch.Tensor):
-                check_shape((value.numel(),))
-                array = (value.double() if value.is_floating_point() else value).detach().to_dense().numpy()
-                done[id(value)] = array, array.size
-            else:
-                parts = [plain(item) for item in (value.values() if isinstance(value, dict) else value)]
-                items, size = [item for item, _ in parts], 1 + sum(size for _, size in parts)
-                check_shape((size,))
-                done[id(value)] = dict(zip(value, items, strict=True)) if isinstance(value, dict) else items, size
-        return done[id(value)]
-
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            content, _ = plain(torch.load(io.BytesIO(data), map_location="cpu", weights_only=True))
-    except FormatError:
-        raise
-    except pickle.UnpicklingError as error:
-        raise FormatError(
-            "it is a pickle of more than tensors and plain data, and loading it could run code. "
-            "Save the counts alone, with torch.save or numpy.save."
-        ) from error
-    except Exception as error:  # torch raises many kinds for a damaged file
-        raise FormatError(f"it is truncated or damaged ({str(error).partition('.')[0]}).") from error
-    if not isinstance(content, np.ndarray | dict | list):
-        raise FormatError("it holds neither a tensor nor a dict of tensors.")
-    return content

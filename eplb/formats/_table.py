@@ -10,7 +10,7 @@ import numpy as np
 
 from eplb.core import FormatError
 from eplb.formats._cells import DELIMITERS, Cells, is_number, label_number, split_rows, tidy
-from eplb.formats._source import check_shape
+from eplb.formats._limits import check_shape
 from eplb.formats._trace import Trace, guessed_experts, zero_load
 
 _ID = r"(id|idx|index|no|number)?"
@@ -125,7 +125,7 @@ def _wide(cells: Cells, header: _Header) -> Trace:
             raise FormatError(f"it is ambiguous: without a header, its first column may be ids or counts. {_FORMS}")
     layers = cells.labels(roles["layer"]) if "layer" in roles else np.arange(len(counts))
     steps = _steps(cells, roles, layers, np.zeros_like(layers))
-    load = zero_load(steps.max() + 1, layers.max() + 1, counts.shape[1] - 1)
+    load = zero_load(steps.max() + 1, layers.max() + 1, counts.shape[1] - 1, named=counts.size)
     np.add.at(load, (steps, layers), counts)
     return Trace(load)
 
@@ -134,7 +134,7 @@ def _long(cells: Cells, roles: dict[str, int], width: int | None) -> Trace:
     layers, experts = cells.labels(roles["layer"]), cells.labels(roles["expert"])
     counts = cells.numbers([roles["count"]])[:, 0]
     steps = _steps(cells, roles, layers, experts)
-    load = zero_load(steps.max() + 1, layers.max() + 1, experts.max(), width)
+    load = zero_load(steps.max() + 1, layers.max() + 1, experts.max(), width, named=len(counts))
     np.add.at(load.reshape(-1), np.ravel_multi_index((steps, layers, experts), load.shape), counts)
     notes = []
     if width is None:
@@ -147,7 +147,7 @@ def _long(cells: Cells, roles: dict[str, int], width: int | None) -> Trace:
             )
         if len(counts) < rows * width:
             notes.append(guessed_experts(width))
-    return Trace(load, tuple(notes))
+    return Trace(load, tuple(notes), guessed=bool(notes))
 
 
 def _steps(cells: Cells, roles: dict[str, int], layers: np.ndarray, experts: np.ndarray) -> np.ndarray:

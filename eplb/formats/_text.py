@@ -22,7 +22,7 @@ def write_table(path: str | Path, rows: Sequence[Mapping[str, Any]], first: Sequ
     """
     names = list(dict.fromkeys([*first, *(name for row in rows for name in row)]))
     text = io.StringIO()
-    lines = [names, *([row.get(name) for name in names] for row in rows)]
+    lines: list[list[Any]] = [names, *([row.get(name) for name in names] for row in rows)]
     csv.writer(text).writerows([_cell(value) for value in line] for line in lines)
     with atomic_write(path) as file:
         # A file's name need not be valid Unicode.

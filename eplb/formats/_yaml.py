@@ -6,7 +6,8 @@ from typing import Any
 import yaml
 
 from eplb.core import FormatError
-from eplb.formats._source import check_bytes, unique_keys
+from eplb.formats._limits import check_bytes
+from eplb.formats._source import unique_keys
 
 MAX_YAML_BYTES = 16 << 20
 MAX_ALIASED_VALUES = 1 << 20
@@ -17,7 +18,8 @@ _MERGE = "tag:yaml.org,2002:merge"
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        own, merged = [], {}
+        own: list[tuple[Any, Any]] = []
+        merged: dict[Any, Any] = {}
         for key, value in node.value:
             if key.tag != _MERGE:
                 own.append((self.construct_object(key, deep), self.construct_object(value, deep)))
@@ -78,7 +80,7 @@ def _check_unfolded(text: str, loader: type) -> None:
             unfinished.append((event.anchor, _Unfolded()))
             part = _Unfolded()
         elif isinstance(event, yaml.AliasEvent):
-            where = f"the alias in line {event.start_mark.line + 1}"
+            where = f"the alias in line {event.start_mark.line + 1}"  # type: ignore[union-attr]
             if event.anchor not in anchors or any(event.anchor == anchor for anchor, _ in unfinished):
                 raise FormatError(f"{where} refers to itself or to nothing. Define its anchor in full before it.")
             part = anchors[event.anchor]

@@ -11,13 +11,18 @@ from load_files import save_npz, save_sglang_json, skewed_load
 from model_configs import QWEN3_30B, write_config
 
 import eplb
-from eplb.advisor import _report
-from eplb.advisor._replay import Replay
+from eplb.advisor import Replay, Setup, _report, judge
+from eplb.advisor._stock import stock_layout
 from eplb.core._layout import contiguous_layout
+from eplb.formats import Recorded, read_placement, write_recording
 
 STEADY = skewed_load(steps=40)
 SHIFTING = np.concatenate([skewed_load(steps=20, seed=seed) for seed in range(3)])
 EVEN = np.random.default_rng(0).multinomial(4000, np.full(16, 1 / 16), (40, 3))
+
+
+def replay_of(counts, **options):
+    return Replay(Recorded(counts, (0, 1, 2), timed=True), Setup(4), **options)
 
 
 @pytest.fixture
@@ -59,16 +64,16 @@ def test_no_plan_sees_a_step_that_it_is_scored_on(step):
     changed = SHIFTING.copy()
     changed[step + 1 :] = changed[step + 1 :, :, ::-1]
     changed[step] *= 1000
-    pairs = zip(*(Replay(counts, True, 4, spare_slots=[1]).run() for counts in (SHIFTING, changed)), strict=True)
+    pairs = zip(*(replay_of(counts, spare_slots=[1]).run() for counts in (SHIFTING, changed)), strict=True)
     at = step - 15
     for plain, other in pairs:
-        assert other.peaks[:at] == pytest.approx(plain.peaks[:at])
-        assert other.peaks[at] == pytest.approx(1000 * plain.peaks[at])
+        assert other.score.peaks[:at] == pytest.approx(plain.score.peaks[:at])
+        assert other.score.peaks[at] == pytest.approx(1000 * plain.score.peaks[at])
         assert [c for c in other.commits if c.step <= step] == [c for c in plain.commits if c.step <= step]
 
 
 def test_progress_reaches_its_total():
-    replay, ticks = Replay(SHIFTING, True, 4), []
+    replay, ticks = replay_of(SHIFTING), []
     replay.run(lambda: ticks.append(1))
     assert len(ticks) == replay.plans
 
@@ -129,12 +134,12 @@ def test_a_verdict_from_one_step_comes_with_a_warning(advise):
 
 def test_groups_kept_on_nodes_are_said_and_reach_the_advised_call(advise):
     advice = advise(SHIFTING, "--nodes", 2, "--groups", 4, "--spare-slots", 1, "--intervals", 5)
-    assert "--groups 1" in " ".join(advice["assumptions"])
+    assert "--no-group-locality" in " ".join(advice["assumptions"])
     assert "nodes=2, groups=4" in advice["next_steps"]["eplb's own runtime"]
 
 
 def test_dense_layers_and_idle_steps_change_nothing(advise):
-    assert advise(np.pad(SHIFTING, [(3, 5), (2, 0), (0, 0)])) == advise(SHIFTING)
+    assert advise(np.pad(SHIFTING, [(3, 5), (2, 0), (0, 0)])) | {"notes": []} == advise(SHIFTING)
 
 
 @pytest.mark.parametrize(("steps", "ranks"), [(2, 4), (7, 3), (8, 1), (9, 16), (9, 20)])
@@ -142,12 +147,112 @@ def test_short_traces_and_odd_rank_counts_get_a_verdict(advise, steps, ranks):
     assert advise(STEADY[:steps], "--ranks", ranks)["steps_scored"] == steps - max(steps // 4, 1)
 
 
-def test_printed_command_makes_the_advised_plan(advise, cli, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "setting",
+    [
+        (),
+        ("--engine", "sglang"),
+        ("--engine", "trtllm", "--no-group-locality"),
+        ("--dispatch", "split", "--group-locality"),
+    ],
+)
+def test_printed_command_delivers_the_promised_balance(advise, cli, tmp_path, monkeypatch, setting):
     monkeypatch.chdir(tmp_path)
-    advice = advise(STEADY)
+    totals = skewed_load(tokens=10**6) + 10**5 * (np.arange(16) == 3)
+    advice = advise(totals, "--nodes", 2, "--groups", 4, "--spare-slots", 1, *setting)
     (command,) = advice["next_steps"].values()
     plan = json.loads(cli(*shlex.split(command)[1:], "--json")[1])
+    layout = read_placement(plan["output"], 4, dense_layers=0).layout
+    delivered = eplb.balance(totals, layout, dispatch=advice["dispatch"], nodes=2)
     assert plan["redundant_experts"] == advice["recommendation"]["redundant_experts"]
+    assert delivered == pytest.approx(plan["balance_after"]) == pytest.approx(advice["recommendation"]["balance"])
+
+
+def test_printed_variables_give_the_runtime_the_advised_settings(advise, cli, tmp_path, monkeypatch):
+    from eplb.integrations.plugin.runtime import RuntimeSettings
+
+    monkeypatch.chdir(tmp_path)
+    advice = advise(SHIFTING, "--spare-slots", 1, "--intervals", 5, "--wake-cost", 3, "--no-group-locality")
+    steps = advice["next_steps"]
+    assert cli(*shlex.split(steps["Make the plan to start from"])[1:])[0] == 0
+    assert json.loads(shlex.split(steps["Save the scheduler's options"])[1]) == {
+        "wake_cost": 3,
+        "group_locality": False,
+    }
+    for engine in ("vLLM", "SGLang"):
+        words = shlex.split(steps[f"{engine}, with the runtime"])
+        settings = RuntimeSettings.from_environment(dict(word.split("=") for word in words if word.startswith("EPLB_")))
+        assert settings.attach == {"interval": 5} and settings.embedded == {"options": "eplb-options.json"}
+        assert settings.saved_layout("default", (3, 4, 5), draft=False) is not None and "--enable-eplb" in words
+    assert words[-4:] == ["--ep-num-redundant-experts", "4", "--ep-dispatch-algorithm", "dynamic"]
+
+
+def test_engine_without_a_plug_in_is_never_advised_to_balance_live(advise):
+    assert not options(advise(SHIFTING, "--engine", "trtllm"), "live")
+
+
+def test_size_is_given_the_very_balances_that_advise_prints(advise):
+    advice = advise(SHIFTING, "--spare-slots", 1, "--engine", "sglang", "--nodes", 2, "--groups", 4, "--wake-cost", 9)
+    scores = judge(SHIFTING, True, Setup(4, 2, 4, "sglang", 9), 1)
+    assert [score.balance for score in scores] == [options(advice, mode)[0]["balance"] for mode in ("none", "static")]
+
+
+def test_headline_says_when_the_gain_is_a_placeholder(advise):
+    guessed, told = advise(STEADY), advise(STEADY, "--expert-share", 0.5)
+    assert guessed["gain_is_placeholder"] and "placeholder" in guessed["summary"].split("Balance goes")[0]
+    assert "placeholder" not in told["summary"] and told["options"] == guessed["options"]
+
+
+def test_model_and_device_give_tokens_per_second_and_devices_saved(advise, tmp_path):
+    model = write_config(tmp_path, QWEN3_30B, num_hidden_layers=3, num_experts=16)
+    advice = advise(100 * STEADY, "--model", model, "--device", "h20", "--phase", "prefill", "--spare-slots", 0)
+    before, after = options(advice, "none")[0]["tokens_per_s"], advice["recommendation"]["tokens_per_s"]
+    assert not advice["gain_is_placeholder"] and f"{after:,.0f} tokens/s" in advice["summary"]
+    assert advice["recommendation"]["gain"] == pytest.approx(after / before - 1) and after > 1.02 * before
+    assert advice["recommendation"]["devices_saved"] == pytest.approx(4 * (1 - before / after))
+
+
+@pytest.mark.parametrize("known", ["nothing", "wake cost", "device"])
+def test_no_spare_slots_are_advised_where_waking_them_slows_decode(advise, tmp_path, known):
+    model = write_config(tmp_path, QWEN3_30B, num_hidden_layers=3, num_experts=16, num_experts_per_tok=2)
+    device = ("--model", model, "--device", "h100", "--phase", "decode", "--input-length", 8)
+    setting = {"nothing": (), "wake cost": ("--wake-cost", 300), "device": device}[known]
+    shares = np.append(0.4, np.full(15, 0.04))
+    small, large = (np.random.default_rng(0).multinomial(tokens, shares, (7, 3)) for tokens in (128, 32768))
+    small, large = (advise(counts, *setting, "--spare-slots", "0,1") for counts in (small, large))
+
+    def spare_slot_pays(advice):
+        without, spare = options(advice, "static")
+        return spare["gain"] > without["gain"] and not spare["slows_steps"]
+
+    assert small["recommendation"]["spare_slots"] == 0 and not spare_slot_pays(small) and spare_slot_pays(large)
+
+
+def test_engines_own_balancer_is_replayed_beside_ours(advise):
+    advice = advise(SHIFTING, "--spare-slots", 1, "--intervals", 5)
+    static, live, alone = advice["rivals"]
+    expected = eplb.balance(SHIFTING[15:], stock_layout(SHIFTING[:15].sum(0), 4, 5, 1, 1))
+    assert (static["mode"], static["balance"]) == ("engine", pytest.approx(expected))
+    assert (live["interval"], alone["mode"]) == (5, "planner") and live["moves"] > options(advice, "live")[0]["moves"]
+
+
+def test_engines_own_balancer_gives_deepseeks_published_example():
+    totals = np.array([[90, 132, 40, 61, 104, 165, 39, 4, 73, 56, 183, 86]])
+    published = np.array([[5, 6, 5, 7, 8, 4, 3, 4, 10, 9, 10, 2, 0, 1, 11, 1]]).reshape(1, 8, 2)
+    assert stock_layout(totals, 8, 2, 2, 4).tolist() == published.tolist()
+
+
+def test_sampled_recording_counts_served_steps_and_shows_each_phase(cli, tmp_path):
+    prefill = np.arange(40) % 10 == 0
+    counts = np.where(prefill[:, None, None], 50 * STEADY, EVEN)
+    write_recording(tmp_path / "load.npz", counts, np.where(prefill, 1, 2), np.where(prefill, 1, 8))
+    advice = json.loads(cli("advise", tmp_path / "load.npz", "--ranks", 4, "--spare-slots", 0, "--json")[1])
+    none = options(advice, "none")[0]
+    phases = none["balance_by_phase"]
+    # Of the scored steps, 3 prefills have 50 times the tokens of the 27 x 8 decodes.
+    assert none["balance"] == pytest.approx((150 * phases["prefill"] + 216 * phases["decode"]) / 366)
+    assert phases["prefill"] < 0.9 < phases["decode"]
+    assert [option["interval"] for option in options(advice, "live")] == [10, 20, 50]
 
 
 @pytest.mark.parametrize(
@@ -159,6 +264,10 @@ def test_printed_command_makes_the_advised_plan(advise, cli, tmp_path, monkeypat
         (["--spare-slots", "13"], "at most 12"),
         (["--expert-share", "50"], "up to 1"),
         (["--step-ms", "nan"], "--step-ms"),
+        (["--device", "h100"], "Give --model"),
+        (["--batch-size", "8"], "Give --model and --device"),
+        (["--device", "h100", "--model", "m", "--expert-share", "0.3"], "worked out from --device"),
+        (["--wake-cost", "inf"], "wake_cost"),
         (["--report", "absent/report.html"], "missing"),
     ],
 )

@@ -14,9 +14,9 @@ from load_files import save_npz, save_sglang_json, skewed_load
 from safetensors.numpy import save_file
 
 from eplb import EplbError
-from eplb.formats import read_load, read_trace
+from eplb.formats import Placement, read_load, read_trace
+from eplb.formats._limits import MAX_BYTES
 from eplb.formats._native import write_recording
-from eplb.formats._source import MAX_BYTES
 
 LOAD = skewed_load(steps=4, layers=2, experts=8, dense_layers=1)
 
@@ -96,6 +96,26 @@ def statistics(tmp_path):
 
 def test_trtllm_statistics_are_added_over_ranks_with_layers_in_place(statistics):
     assert read_load(statistics).tolist() == LOAD.tolist()
+
+
+def test_pipeline_stages_are_merged_by_layer(statistics):
+    for rank, (layer, steps) in enumerate([(1, 4), (2, 3)]):
+        save_file(
+            {f"{step}_{layer}": LOAD[step, layer] for step in range(steps)}, statistics / f"rank{rank}.safetensors"
+        )
+    trace = read_trace(statistics)
+    assert trace.counts.tolist() == LOAD[:3].tolist() and "1 iterations are missing" in trace.left_out[0]
+
+
+@pytest.mark.parametrize("stated", [8, 6])
+def test_statistics_of_slots_are_noted_refused_or_folded(statistics, stated):
+    (statistics / "meta_info.json").write_text(json.dumps({"num_experts": stated}))
+    assert "counts slots" in read_trace(statistics).notes[0]
+    with pytest.raises(EplbError, match="8 counts a layer for 6 experts, so it counts slots"):
+        read_load(statistics, experts=6)
+    in_use = Placement(np.tile([[5, 4, 3, 2], [1, 0, 5, 5]], (2, 1, 1)), (1, 2), "trtllm")
+    folded = read_trace(statistics, 6, in_use=in_use).counts
+    assert (folded[..., :5] == LOAD[..., 5:0:-1]).all() and (folded[..., 5] == LOAD[..., [0, 6, 7]].sum(-1)).all()
 
 
 @pytest.mark.parametrize(
@@ -190,6 +210,16 @@ BAD = {
     "huge member": (zipped("counts.npy", HUGE_HEADER), "too large"),
     "huge view": (pt({"logical_count": torch.ones(1, 1).expand(10**6, 10**6)}), "too large"),
     "huge when unfolded": (pt({"logical_count": unfolding_list()}), "too large"),
+    "huge views together": (pt({n: torch.ones(1).expand(80, 58, 256) for n in range(50)}), "too large for what"),
+    "text many times over": (pt({"logical_count": [["x" * 10**5] * 256]}), "too large for what"),
+    "long text": (json.dumps([[1] * 256] * 57 + [[1] * 255 + ["x" * 10**6]]).encode(), "not a number"),
+    "sparse table": (b"layer,expert,count\n0,0,1\n4095,65535,1\n", "too large for what it holds"),
+    "sparse expert": (lines({"layers": [[0, 60000]]}), "too large for what it holds"),
+    "sparse layer": (lines({"layer": 4000, "topk_ids": [0, 1]}), "too large for what it holds"),
+    "sparse steps": (lines(*({"step": n, "layer": 99, "topk_ids": [n]} for n in range(500))), "for what it holds"),
+    "comment": (b'// night\n{"counts": [[1, 2]]}', "line 1, '// night', stands before"),
+    "log line": (b"\nINFO done\n[\n[1, 2]\n]", "line 2, 'INFO done', stands before"),
+    "comment inside": (b'{"counts":\n[[1, 2]]} # night', "line 2 has a comment"),
     "newer": (saved(np.savez, counts=LOAD, version=3), "version 3.*Upgrade"),
     "phases cut": (saved(np.savez, counts=LOAD, version=2, phases=[1]), "phases must be 4 numbers"),
     "unknown phase": (saved(np.savez, counts=LOAD, version=2, phases=[1, 2, 3, 0]), "phases must be"),

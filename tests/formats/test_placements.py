@@ -154,6 +154,8 @@ def trtllm(assignments):
         ("num_slots: 2\n", "holds no placement"),
         (trtllm("{0: [0]}"), "truncated: layer 0"),
         (trtllm("{999999: [0, 1]}"), "too large"),
+        (trtllm("{4000: [0, 1]}"), "too large for what it holds"),
+        ('/* mine */ {"physical_to_logical_map": [[0, 1]]}', "line 1, .* stands before its JSON"),
         (trtllm("{0: [0, 1"), "invalid or truncated"),
         (trtllm("{0: [0, 1], 0: [1, 0]}"), "twice"),
         (trtllm("{0: &a [*a, *a]}"), "refers to itself"),

@@ -7,6 +7,7 @@ from model_configs import DEEPSEEK_V3, write_config
 
 import eplb
 from eplb.core import arrivals, check_layout, rank_load
+from eplb.formats import write_recording
 from eplb.formats._placement import FORMATS, Placement, read_placement, write_placement
 
 LOAD = skewed_load(dense_layers=2)
@@ -20,7 +21,14 @@ def files(tmp_path, monkeypatch):
     save_sglang_json(tmp_path / "load.json", LOAD)
     save_sglang_json(tmp_path / "later.json", LATER)
     (tmp_path / "moe.csv").write_text(as_csv(wide_rows(LATER[:, 2:])))
-    write_config(tmp_path, DEEPSEEK_V3, num_hidden_layers=5, first_k_dense_replace=2, n_routed_experts=16)
+    write_config(
+        tmp_path,
+        DEEPSEEK_V3,
+        num_hidden_layers=5,
+        first_k_dense_replace=2,
+        n_routed_experts=16,
+        num_nextn_predict_layers=0,
+    )
 
 
 @pytest.fixture
@@ -38,7 +46,9 @@ def test_file_has_the_balance_reported_and_dense_layers_as_its_engine_counts_the
     result = plan("load.json", *SHAPE, "--format", format, "-o", "plan.json")
     placement = read_placement("plan.json", ranks=4)
     assert placement.layer_ids == (None if format in ("vllm-ascend", "omni") else (2, 3, 4))
-    assert eplb.balance(LOAD[:, 2:], check_layout(placement.layout, 16)) == pytest.approx(result["balance_after"])
+    assert result["dispatch"] == ("nearest" if format == "sglang" else "even")
+    balance = eplb.balance(LOAD[:, 2:], check_layout(placement.layout, 16), dispatch=result["dispatch"])
+    assert balance == pytest.approx(result["balance_after"])
     assert result["balance_before"] < 0.9 < result["balance_after"] <= result["balance_bound"] + 1e-9
 
 
@@ -50,7 +60,7 @@ def test_current_placement_in_any_format_limits_the_moves(plan, format):
     after = read_placement("plan.json", ranks=4).layout
     assert result["format"] == (format if format in ("sglang", "vllm-ascend") else "eplb")
     assert 0 < result["moves"] == arrivals(before, after).sum() == (before != after).sum() <= 6
-    assert result["balance_before"] == pytest.approx(eplb.balance(LATER[:, 2:], before))
+    assert result["balance_before"] == pytest.approx(eplb.balance(LATER[:, 2:], before, dispatch=result["dispatch"]))
 
 
 @pytest.mark.parametrize(
@@ -58,21 +68,21 @@ def test_current_placement_in_any_format_limits_the_moves(plan, format):
 )
 def test_load_without_dense_layers_can_be_given_their_positions(plan, hint):
     plan("load.json", *SHAPE, "-o", "old.yaml")
-    assert plan("moe.csv", *hint, *SHAPE, "-o", "plan.yaml")["notes"] == []
+    assert "none were assumed" not in " ".join(plan("moe.csv", *hint, *SHAPE, "-o", "plan.yaml")["notes"])
     assert read_placement("plan.yaml").layer_ids == (2, 3, 4)
 
 
 def test_assuming_no_dense_layers_is_said(plan):
-    assert "--dense-layers" in plan("moe.csv", *SHAPE, "-o", "plan.yaml")["notes"][0]
+    assert "none were assumed" in plan("moe.csv", *SHAPE, "-o", "plan.yaml")["notes"][-1]
 
 
 def test_falling_back_on_our_own_format_is_said(plan):
-    assert "--format" in plan("load.json", *SHAPE, "-o", "plan.json")["notes"][0]
-    assert plan("load.json", *SHAPE, "--format", "eplb", "-o", "plan.json")["notes"] == []
+    assert "--format" in plan("moe.csv", *SHAPE, "-o", "plan.json")["notes"][0]
+    assert plan("moe.csv", *SHAPE, "--format", "eplb", "-o", "plan.json")["notes"] == []
 
 
 def test_bound_says_when_it_holds_only_for_groups_on_nodes(cli):
-    _, out, err = cli("plan", "load.json", *SHAPE, "--nodes", 2, "--groups", 4)
+    _, out, err = cli("plan", "load.json", *SHAPE, "--nodes", 2, "--groups", 4, "--group-locality")
     assert "with each group on one node" in out and "--no-group-locality" in err
 
 
@@ -81,6 +91,75 @@ def test_plan_repairs_a_placement_that_no_other_format_can_hold(plan):
     write_placement("old.npy", Placement(uneven), "omni")
     plan("load.json", "--current", "old.npy", "--format", "vllm-ascend", "-o", "plan.json")
     assert check_layout(read_placement("plan.json").layout, 16).shape == (3, 4, 5)
+
+
+@pytest.mark.parametrize("format", ["eplb", "sglang"])
+@pytest.mark.parametrize(("ranks", "spare", "slots"), [(5, None, 5), (3, None, 6), (8, 1, 3), (2, 1, 9)])
+def test_current_placement_may_be_for_other_ranks(plan, format, ranks, spare, slots):
+    old = plan("load.json", *SHAPE, "--format", format, "-o", "old.json")
+    shape = ("--ranks", ranks, *(("--spare-slots", spare) if spare else ()), "--format", format)
+    flat = ("--current-ranks", 4) if format == "sglang" else ()
+    result = plan("load.json", *shape, "--current", "old.json", *flat, "-o", "new.json")
+    before, after = read_placement("old.json", 4).layout, check_layout(read_placement("new.json", ranks).layout, 16)
+    held = [[set(layer[rank]) if rank < 4 else set() for rank in range(ranks)] for layer in before]
+    moves = sum(len(set(after[layer, rank]) - held[layer][rank]) for layer, rank in np.ndindex(3, ranks))
+    assert after.shape == (3, ranks, slots) and result["balance_before"] == pytest.approx(old["balance_after"])
+    assert result["moves"] == moves < 0.8 * after.size and result["balance_after"] > 0.85
+
+
+def test_sglangs_plan_is_scored_by_where_it_really_sends_tokens(plan, tmp_path):
+    (tmp_path / "two.json").write_text("[[60, 20]]")
+    shape = ("two.json", "--ranks", 4, "--nodes", 2, "--format", "sglang", "-o", "plan.json")
+    nearest, even = plan(*shape), plan(*shape, "--dispatch", "even")
+    # Even shares of three replicas would be perfect, but the one that is alone on its node gets half.
+    assert nearest["balance_after"] == pytest.approx(2 / 3) and "dynamic" not in nearest["usage"]
+    assert even["balance_after"] == pytest.approx(1) and "--ep-dispatch-algorithm dynamic" in even["usage"]
+
+
+def test_plan_for_vllm_is_one_that_the_runtime_boots_into(plan, tmp_path):
+    usage = plan("load.json", *SHAPE, "--engine", "vllm", "-o", "plan.json")["usage"]
+    assert f"EPLB_PLUGIN=runtime EPLB_LAYOUT={tmp_path / 'plan.json'}" in usage and "SGLang" not in usage
+    assert '"num_redundant_experts": 4' in usage and read_placement("plan.json").layout.shape == (3, 4, 5)
+
+
+def test_draft_layer_gets_a_row_only_where_the_engine_needs_one(cli, plan, tmp_path):
+    shape = {"num_hidden_layers": 5, "first_k_dense_replace": 2, "n_routed_experts": 16, "num_nextn_predict_layers": 1}
+    model = ("--model", write_config(tmp_path, DEEPSEEK_V3, **shape), "--ranks", 4)
+    assert "draft layer" in plan("load.json", *SHAPE, "-o", "plain.yaml")["notes"][-1]
+    plan("load.json", *model, "-o", "plan.yaml")
+    assert read_placement("plan.yaml").layer_ids == (2, 3, 4, 5)
+    for format, rows in (("sglang", 5), ("vllm-ascend", 4)):
+        assert cli("convert", "plan.yaml", *model, "--format", format, "-o", "other.json")[0] == 0
+        assert len(read_placement("other.json", dense_layers=0).layout) == rows
+    assert cli("convert", "other.json", *model, "-o", "back.yaml")[0] == 0
+    assert (tmp_path / "back.yaml").read_text() == (tmp_path / "plan.yaml").read_text()
+
+
+@pytest.mark.parametrize("hint", [("--model", "config.json"), ()])
+@pytest.mark.parametrize("load", ["load.json", "moe.csv"])
+def test_draft_row_of_the_current_placement_is_kept(plan, load, hint):
+    layout = np.tile(np.arange(16)[::-1].reshape(4, 4), (4, 1, 1))
+    write_placement("old.yaml", Placement(layout, (2, 3, 4, 5)), "trtllm")
+    result = plan(load, "--ranks", 4, "--current", "old.yaml", *hint, "-o", "new.yaml")
+    new = read_placement("new.yaml", 4)
+    assert new.layer_ids == (2, 3, 4, 5) and (new.layout[3] == layout[3]).all() and result["moves"] > 0
+
+
+def test_layers_without_counts_are_dense_with_a_note_unless_the_model_has_experts_there(plan, tmp_path):
+    family = {"model_type": "new", "num_hidden_layers": 5, "num_hash_layers": 2, "n_routed_experts": 16}
+    (tmp_path / "new.json").write_text(json.dumps(family | {"num_experts_per_tok": 2}))
+    guessed = plan("load.json", *SHAPE)
+    assert guessed["layers"] == 3 and "no tokens in layers 0, 1: taken as dense" in guessed["notes"][0]
+    assert plan("load.json", *SHAPE, "--model", "new.json")["layers"] == 5
+
+
+def test_sampled_recording_is_planned_for_what_was_served(plan):
+    counts = np.concatenate([LOAD[:, 2:], LATER[:, 2:]])
+    write_recording("sampled.npz", counts, [1, 2], [1, 1000])
+    both, prefill = plan("sampled.npz", *SHAPE), plan("sampled.npz", *SHAPE, "--phase", "prefill")
+    assert both["balance_by_phase"]["decode"] > 0.1 + both["balance_by_phase"]["prefill"]
+    assert both["balance_after"] == pytest.approx(both["balance_by_phase"]["decode"], abs=1e-3)
+    assert prefill["steps"] == 1 and prefill["balance_after"] > 0.95
 
 
 def test_pins_go_by_the_layer_numbers_of_the_model(plan):
@@ -102,7 +181,13 @@ def test_groups_stay_on_their_nodes_unless_freed(plan):
             len({*first} & {*second}) for first, second in read_placement("plan.json").layout.reshape(3, 2, -1) // 4
         )
 
-    assert split_groups() == 0 < split_groups("--no-group-locality")
+    assert split_groups("--group-locality") == 0 < split_groups("--no-group-locality")
+
+
+def test_our_format_carries_a_drained_rank(plan):
+    plan("load.json", "--ranks", 4, "--spare-slots", 2, "--down-ranks", 1, "-o", "plan.json")
+    assert (read_placement("plan.json").layout < 0).all((0, 2)).tolist() == [False, True, False, False]
+    assert "were filled" in plan("load.json", "--current", "plan.json")["notes"][-1]
 
 
 def test_omni_carries_a_down_rank_and_a_budget(plan):
@@ -129,6 +214,9 @@ def test_omni_carries_a_down_rank_and_a_budget(plan):
         (["other.npz", "--ranks", 4, "--model", "config.json"], "8 experts, not 16"),
         (["load.json", "--current", "old.json"], "Give --ranks"),
         (["load.json", "--current", "old.json", "--ranks", 4, "--spare-slots", 2], "1 spare slots per rank, not 2"),
+        (["load.json", "--current", "old.json", "--ranks", 3], "give --current-ranks"),
+        (["load.json", "--ranks", 4, "--current-ranks", 2], "needs --current"),
+        (["load.json", "--ranks", 4, "--phase", "decode"], "tells no phases"),
         (["moe.csv", "--current", "old.json", "--ranks", 4], "--dense-layers or --model"),
     ],
 )

@@ -106,8 +106,11 @@ class DynamicDispatcher(worker.DynamicDispatcher, nn.Module):
             self.publish()  # the model's own block of weights lacks the spare slots
 
     def experts_of(self, columns: torch.Tensor) -> torch.Tensor:
-        """The experts behind columns of `scores @ get_expert_trans_tensor()`."""
-        return columns if self.expert_trans_tensor is None else self._held[columns]
+        """The experts behind columns of `scores @ get_expert_trans_tensor()`; -1 for a column out of range."""
+        if self.expert_trans_tensor is None:
+            return columns
+        inside = columns.clamp(0, len(self._held) - 1)
+        return self._held[inside].where(inside == columns, -1)
 
     def fill_slots(self, device: torch.device, spare_slots: int, mode: str) -> None:
         if self._on_check:

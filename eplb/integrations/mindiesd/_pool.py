@@ -22,6 +22,8 @@ log = logging.getLogger("eplb.worker")
 class MindieEngine(NativeEngine):
     """The native engine, and the maps and the flag that MindIE-SD's models read."""
 
+    can_drain = False  # the models get a list of this rank's experts, which has no word for an empty slot
+
     def __init__(self, model: nn.Module, rank: int, ranks: int) -> None:
         super().__init__(model, rank, ranks)
         self._dispatchers: list[DynamicDispatcher] = [layer.dispatcher for layer in moe_layers(model).values()]

@@ -1,6 +1,7 @@
 """Network priorities: from a schedule of levels to numbers, and from those to process-group options."""
 
 import os
+import sys
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -83,6 +84,10 @@ def group_options(domain: str, backend: str, options: Any = None) -> Any:
     prints them; without one, dispatch is high and migration low.
     """
     domain = _known_domain(domain, "group_options")
+    if backend == "undefined":  # what get_backend says after init_process_group() without one
+        import torch.distributed
+
+        backend = torch.distributed.get_backend_config()
     # Also the "cpu:gloo,cuda:nccl" form of torch.distributed.get_backend.
     backends = {part.rpartition(":")[2].strip() for part in str(backend).lower().split(",")}
     if "hccl" in backends:
@@ -117,8 +122,18 @@ def _network() -> str | None:
     return network or ("roce" if asked else None)
 
 
+def _has_sdma_priorities() -> bool:
+    """Unless torch_npu says that the chip is older than A3, whose numbers start at 250."""
+    npu = getattr(sys.modules.get("torch_npu"), "npu", None)
+    return not hasattr(npu, "get_soc_version") or not 0 < npu.get_soc_version() < 250  # type: ignore[union-attr]
+
+
 def _hccl_options(domain: str, options: Any) -> Any:
     config = {"hccl_sdma_qos": _priority(domain, "sdma")}
+    if not _has_sdma_priorities():
+        config = {}
+        if os.environ.get("EPLB_QOS_SDMA"):
+            warnings.warn(f"{domain} gets no SDMA priority: chips before Atlas A3 have none.", stacklevel=3)
     if _network():
         level = _priority(domain, "roce")
         config |= {"qos_service_level": level, "qos_traffic_class": 32 * level}

@@ -49,6 +49,19 @@ def test_dispatch_outranks_migration_and_roce_is_left_alone_by_default(torch_npu
     assert group_options("dispatch", "nccl") is None
 
 
+@pytest.mark.parametrize(("chip", "expected"), [(223, {}), (253, {"hccl_sdma_qos": 6}), (260, {"hccl_sdma_qos": 6})])
+def test_only_chips_from_a3_on_get_an_sdma_priority(torch_npu, monkeypatch, recwarn, chip, expected):
+    sys.modules["torch_npu"].npu = SimpleNamespace(get_soc_version=lambda: chip)
+    assert (group_options("dispatch", "hccl").hccl_config, len(recwarn)) == (expected, 0)
+    monkeypatch.setenv("EPLB_QOS_SDMA", "{ep:high}")
+    assert (group_options("dispatch", "hccl").hccl_config, len(recwarn)) == (expected, int(not expected))
+
+
+def test_a_world_that_was_started_without_a_back_end_gets_its_devices(torch_npu, monkeypatch):
+    monkeypatch.setattr("torch.distributed.get_backend_config", lambda: "cpu:gloo,npu:hccl")
+    assert group_options("dispatch", "undefined").hccl_config == {"hccl_sdma_qos": 6}
+
+
 def test_hccl_options_are_merged_and_follow_the_overrides(monkeypatch):
     monkeypatch.setenv("QOS_SDMA_LOW", "1")
     monkeypatch.setenv("QOS_ROCE_LOW", " 2 ")

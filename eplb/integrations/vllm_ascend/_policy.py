@@ -1,0 +1,71 @@
+"""Our planner as vllm-ascend's policy. Each rank runs it in a child process, and all must get the same table."""
+
+import logging
+from typing import Any
+
+import torch
+from vllm_ascend.eplb.core.policy.policy_abstract import EplbPolicy
+from vllm_ascend.eplb.core.policy.policy_factory import PolicyFactory
+
+from eplb.integrations.plugin import Policy, check_parameters, hook
+
+SWITCH_ON = """Set DYNAMIC_EPLB=true and --additional-config '{"eplb_config": {"dynamic_eplb": true}}'"""
+
+
+class _RankPolicy(Policy):
+    """Remembers whether its rank is the first, which a spawned child cannot ask."""
+
+    def __init__(self) -> None:
+        super().__init__("vllm", "vllm-ascend's EPLB policy")
+        self.speaks = True
+
+    def say(self, level: int, message: str, *values: object) -> None:
+        if self.speaks:
+            self.log.log(level, message, *values)
+
+
+class AscendPolicy(EplbPolicy):
+    def __init__(self, policy: _RankPolicy, builtin: Any) -> None:
+        self._policy, self._builtin = policy, builtin
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # In a spawned child. The forward pass waits for a late plan, so the planner is loaded before the first.
+        from eplb.planner import warm_up
+
+        vars(self).update(state)
+        warm_up()
+
+    def rebalance_experts(self, current_expert_table: Any, expert_workload: Any) -> tuple[Any, Any, Any]:
+        """Both are `[layers, ranks, slots]`. With policy type 3 the load has a ring of steps in front."""
+        table, by_slot = torch.as_tensor(current_expert_table), torch.as_tensor(expert_workload).long()
+        layers, ranks, slots = table.shape
+        live, by_slot = table.flatten(1).long(), by_slot.flatten(-2)
+        load = by_slot.new_zeros(*by_slot.shape[:-1], int(live.max()) + 1)
+        load.scatter_add_(-1, live.clamp(min=0).expand_as(by_slot), by_slot)
+        layout = self._policy.plan(load, ranks, slots, 1, None, live)
+        if layout is None:
+            return self._builtin.rebalance_experts(current_expert_table, expert_workload)
+        planned = torch.from_numpy(layout)
+        # The second value is the order in which to move the layers.
+        return int(not torch.equal(planned, table.long())), list(range(layers)), planned
+
+
+def replace_policy(worker: Any) -> None:
+    check_parameters(EplbPolicy.rebalance_experts, "self", "current_expert_table", "expert_workload")
+    generate, policy = getattr(PolicyFactory.generate_policy, "original", PolicyFactory.generate_policy), _RankPolicy()
+    made: list[AscendPolicy] = []
+
+    def generate_ours(policy_type: int) -> AscendPolicy:
+        policy.speaks = worker.rank == 0
+        policy.start(used=True)  # now, so that a forked child has the planner compiled
+        made.append(AscendPolicy(policy, generate(policy_type)))
+        return made[-1]
+
+    def after_runner() -> None:
+        if not made and worker.rank == 0:
+            message = "EPLB_PLUGIN=1 does nothing without vllm-ascend's own balancer. %s, on model runner V1."
+            policy.say(logging.WARNING, message, SWITCH_ON)
+
+    generate_ours.original = generate  # type: ignore[attr-defined]
+    PolicyFactory.generate_policy = staticmethod(generate_ours)
+    hook(worker, "init_device", after=after_runner)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import cycle
 from statistics import median
 from typing import Any
 
@@ -14,18 +15,19 @@ import torch.distributed as dist
 from torch import nn
 
 from eplb.bench._cores import pin
+from eplb.bench._launches import count_launches
 from eplb.core import TransferError
 from eplb.planner import share_out, split_layer
 from eplb.scheduler import get_manager_client
-from eplb.serving.rank import own_device
 from eplb.wire import parse_address
 from eplb.worker import Device, DynamicDispatcher, ExpertLoadCollector, attach, device_api, start_layout
 from eplb.worker.agree import Membership, Migration
 from eplb.worker.move import copy_bytes, make_staging
-from eplb.worker.native import NativeEngine, reorder
+from eplb.worker.native import NativeEngine, Router, reorder
 
 _STEPS_PER_ROUND = 64  # one window at the default interval, so that each round pays for one report
 _SPLIT_RANKS = 32
+_BATCH_SIZES = 16
 _EXPERT_BYTES = 3 * 7168 * 2048  # DeepSeek-V3's, in float8
 _STAGED_LAYERS, _STAGED_SLOTS = 5, 2
 
@@ -51,23 +53,40 @@ def _seconds(action: Callable[[], object], device: torch.device, repeats: int = 
     return (time.perf_counter() - began) / repeats
 
 
+def _batches(ids: list[torch.Tensor], tokens: int) -> list[tuple[list[torch.Tensor], torch.Tensor]]:
+    """Each layer's ids, and a mask. Sizes run from half to one and a half of `tokens`; the last eighth is padding."""
+    sizes = np.random.default_rng(0).permutation(np.linspace(tokens / 2, len(ids[0]), _BATCH_SIZES)).round()
+    return [
+        ([layer[:size] for layer in ids], torch.arange(size, device=ids[0].device) < size - size // 8)
+        for size in sizes.clip(1).astype(int).tolist()
+    ]
+
+
 def _hot_path(
-    ids: list[torch.Tensor], experts: int, rounds: int, mode: str, scheduler: str, key: str
+    ids: list[torch.Tensor], tokens: int, experts: int, rounds: int, mode: str, scheduler: str, key: str
 ) -> dict[str, Any]:
-    device = ids[0].device
+    device, batches = ids[0].device, _batches(ids, tokens)
     layers = _layers(len(ids), experts, experts // 16, 1, device, mode)
-    ours = [(layer.expert_load_collector, layer.dispatcher, i) for layer, i in zip(layers, ids, strict=True)]
-    bare = [(i.new_zeros(experts), torch.arange(experts, device=device), i) for i in ids]
-    ones = torch.ones_like(ids[0]).flatten()
+    ours = [(layer.expert_load_collector, layer.dispatcher) for layer in layers]
+    bare = [(i.new_zeros(experts), torch.arange(experts, device=device)) for i in ids]
+    for_floor, for_ours = cycle([(batch, torch.ones_like(batch[0]).flatten()) for batch, _ in batches]), cycle(batches)
 
     def floor() -> None:
-        for counts, table, expert_ids in bare:
+        batch, ones = next(for_floor)
+        for (counts, table), expert_ids in zip(bare, batch, strict=True):
             counts.scatter_add_(0, expert_ids.view(-1), ones)
             table.take(expert_ids)
 
     def step() -> None:
-        for collector, dispatcher, expert_ids in ours:
-            collector.collect(expert_ids)
+        batch, valid = next(for_ours)
+        for (collector, dispatcher), expert_ids in zip(ours, batch, strict=True):
+            dispatcher.route(expert_ids, valid, collector=collector)
+        balancer.step()
+
+    def step_in_two_calls() -> None:
+        batch, valid = next(for_ours)
+        for (collector, dispatcher), expert_ids in zip(ours, batch, strict=True):
+            collector.collect(expert_ids, valid)
             dispatcher.route(expert_ids)
         balancer.step()
 
@@ -79,13 +98,31 @@ def _hot_path(
         # Half a window more, so that each report is made in the middle of the time that is measured.
         for _ in range(_STEPS_PER_ROUND + _STEPS_PER_ROUND // 2):
             step()
-        timings = [
-            (_seconds(floor, device, _STEPS_PER_ROUND), _seconds(step, device, _STEPS_PER_ROUND)) for _ in range(rounds)
-        ]
+        actions = floor, step, step_in_two_calls
+        timings = np.array([[_seconds(action, device, _STEPS_PER_ROUND) for action in actions] for _ in range(rounds)])
         if not balancer.status()["connected"] or balancer.status()["state"] != "running":
             raise TransferError(f"the balancer did not run to the end: {balancer.status()['last_error']}")
-    floor_us, ours_us = (median(column) / len(ids) * 1e6 for column in zip(*timings, strict=True))
-    return {"floor_us": floor_us, "ours_us": ours_us, "ratio_to_floor": median(b / a for a, b in timings)}
+    floor_us, ours_us, two_calls_us = np.median(timings, 0) / len(ids) * 1e6
+    _, ratio, two_calls_ratio = np.median(timings / timings[:, :1], 0)
+    (collector, dispatcher), (batch, valid) = ours[0], batches[0]
+    return {
+        "floor_us": floor_us,
+        "ours_us": ours_us,
+        "ratio_to_floor": ratio,
+        "two_calls_us": two_calls_us,
+        "two_calls_ratio_to_floor": two_calls_ratio,
+        "kernels": dispatcher.state.router.kernels,
+        "launches": count_launches(partial(dispatcher.route, batch[0], valid, collector=collector), device),
+    }
+
+
+def _level(ids: list[torch.Tensor], experts: int, rounds: int, mode: str) -> dict[str, Any]:
+    device = ids[0].device
+    router = Router(start_layout(experts, min(_SPLIT_RANKS, experts // 2)), experts, 0, mode, device, "level")
+    tally = ExpertLoadCollector(experts, device).state.tally(torch.ones(len(ids[0]), dtype=torch.bool, device=device))
+    launches = count_launches(partial(router.route, ids[0], tally), device)
+    seconds = median(_seconds(lambda: [router.route(i, tally) for i in ids], device) for _ in range(rounds))
+    return {"level_us": seconds / len(ids) * 1e6, "level_launches": launches}
 
 
 def _split(ids: list[torch.Tensor], experts: int, rounds: int) -> dict[str, Any]:
@@ -198,8 +235,9 @@ def measure(
 ) -> dict[str, Any]:
     """One rank's part."""
     pin(dist.get_rank(), dist.get_world_size())
-    device, generator = own_device(kind), torch.Generator().manual_seed(dist.get_rank())
-    popularity = torch.randn(layers, 1, experts, generator=generator).mul(0.7).exp().expand(-1, tokens, -1)
+    device, generator = Device.shared(kind, dist.get_rank()).torch, torch.Generator().manual_seed(dist.get_rank())
+    popularity = torch.randn(layers, 1, experts, generator=generator).mul(0.7).exp().expand(-1, tokens * 3 // 2, -1)
     ids = [torch.multinomial(layer, top_k, generator=generator).to(device) for layer in popularity]
-    result = _hot_path(ids, experts, rounds, mode, scheduler, key) | _split(ids, experts, rounds)
+    result, mean_batch = _hot_path(ids, tokens, experts, rounds, mode, scheduler, key), [i[:tokens] for i in ids]
+    result |= _level(mean_batch, experts, rounds, mode) | _split(mean_batch, experts, rounds)
     return result | (_staging(device) if dist.get_world_size() > 1 else {})

@@ -46,7 +46,7 @@ class Benchmark:
         simple = config.setdefault("backend", {}).setdefault("SimpleStorage", {})
         simple["total_storage_size"] = self.shape.samples * (self.iterations + self.warmup)
         settings["transfer_queue"] = config
-        ranks: RayRanks | RankProcesses = RankProcesses(2, self.device)
+        ranks: RayRanks | RankProcesses = RankProcesses(2, "cpu")  # over gloo, so they can share a device
         if placement.on_ray:
             # For a private Ray: TransferQueue's actors each claim a core, and deleted objects are freed late.
             spare_cpus = 1 + simple.get("num_data_storage_units", 2) if set(self.backends) & set(STORAGES) else 0

@@ -1,5 +1,6 @@
 """The writer's and the reader's part of `eplb bench transfer`."""
 
+import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,6 @@ from eplb.bench._transfer_payload import Payload, digest
 from eplb.bench._transfer_shape import Shape
 from eplb.bench._transfer_stores import READER, WRITER, Backend, backend_class
 from eplb.core import InvalidArgumentError, TransferError
-from eplb.serving.rank import own_device
 from eplb.worker import Device
 from eplb.worker.agree import Membership
 from eplb.worker.move import copy_bytes, lack_of_room
@@ -22,7 +22,8 @@ _COPIES_IN_MEMORY = 4  # the writer's, the store's, the reader's and one on its 
 
 def measure(shape: dict[str, Any], settings: dict[str, Any], progress: Callable[[dict[str, Any]], None]) -> None:
     """The reader reports each iteration's seconds to `progress` as soon as it is verified."""
-    group, device = Membership(None, settings["timeout"]), Device(own_device(settings["device"]))
+    group = Membership(None, settings["timeout"])
+    device = Device.shared(settings["device"], int(os.environ.get("LOCAL_RANK", 0)))
     size = Shape(**shape).nbytes(settings["device"])
     lack = lack_of_room(_COPIES_IN_MEMORY * size // 2, group)
     group.together(lambda: _refuse(size, lack))

@@ -64,7 +64,7 @@ def _lower_peak(tokens: np.ndarray, others: np.ndarray, slots: int, wake: int, d
     time = _times(tokens, slots, wake)
     step = max((time.max() - time.sum() // len(time)) // 2, 1)
     for _ in range(_MOVES_PER_RANK * len(time)):
-        rank = time.argmax()
+        rank = int(time.argmax())
         if not _relieve(tokens, time, others, slots, wake, divide, rank, time[rank] - step):
             step //= 2
         if not step:

@@ -22,6 +22,7 @@ def test_overhead_reports_its_ratio_to_the_floor(cli):
     result = json.loads(out)
     assert status == 0
     assert result["ratio_to_floor"] == pytest.approx(result["ours_us"] / result["floor_us"])
+    assert 1 < result["launches"] < result["level_launches"]
     assert result["private_bytes_added"] < result["pool_bytes"] + result["store_bytes"] / 20
 
 

@@ -13,6 +13,8 @@ from thread_ranks import on_ranks, random_layout, wait_until
 from torch import nn
 
 from eplb import EplbError
+from eplb.doctor._examine import _CHECKS, run_checks
+from eplb.doctor._patient import Place
 from eplb.worker import (
     Device,
     DynamicDispatcher,
@@ -199,6 +201,15 @@ def test_the_layer_answers_rightly_and_stays_on_the_ai_core(mode, dispatch):
         assert not total(seen, "ai_cpu"), seen
 
     on_ranks(2, body)
+
+
+def test_the_doctor_passes_every_check_that_one_shared_device_allows(monkeypatch):
+    monkeypatch.setattr("eplb.doctor._examine._CHECKS", {n: c for n, c in _CHECKS.items() if n != "timings"})
+    monkeypatch.setattr("eplb.doctor._moves._LARGE", 64)
+    events = []
+    on_ranks(2, lambda group: run_checks(Place(torch.device("npu:0"), group, False), events.append, pytest.fail))
+    others = {event["name"]: event["passed"] for event in events[1:] if not event["passed"]}
+    assert others == {"triton": None, "transfers beside collectives": None}, events
 
 
 def test_ids_on_another_device_are_refused():

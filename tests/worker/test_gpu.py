@@ -1,6 +1,8 @@
 """One CUDA device serves both ranks here: they are threads, and their only traffic is the vote."""
 
+import runpy
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -67,6 +69,11 @@ def test_a_captured_graph_follows_a_commit_with_no_sync_and_no_new_memory():
             return output.cpu().numpy()
 
     assert np.array_equal(sum(on_ranks(2, body)).ravel(), np.arange(8))
+
+
+def test_the_triton_kernels_give_the_integers_of_plain_torch():
+    pytest.importorskip("triton")
+    runpy.run_path(str(Path(__file__).with_name("in_triton.py")))["compare"](torch.device("cuda", 0), 12)
 
 
 def test_experts_are_staged_while_the_compute_stream_is_busy():

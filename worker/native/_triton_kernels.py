@@ -74,7 +74,7 @@ def count_and_route(
         if real_tokens is not None:
             real = real & (row // top_k < tl.load(real_tokens))
         if enabled is not None:
-            real = real & (tl.load(enabled) != 0)
+            real = real & (tl.load(enabled + within * 0) != 0)
         tl.atomic_add(counts + counter, 1, mask=real, sem="relaxed")
 
 

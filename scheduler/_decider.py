@@ -51,13 +51,14 @@ class Decider:
         return "; ".join(problems)
 
     def choose(self, window: Window, now: float) -> Verdict:
+        outdated = self.shifts.has_followed(window)
         if window.busy:
-            self.group.observe(window)
+            self.group.observe(window, learn=not outdated)
         if verdict := self._reason_not_to_plan(window, now):
             return verdict
         if not window.busy:
             return "idle", "no tokens in this window"
-        if self.shifts.is_mixed(window):
+        if outdated or self.shifts.holds_back(window):
             return "shifting", "traffic shifted within this window, so only the steps after the shift count"
         return self._weigh(window, now)
 
@@ -70,7 +71,8 @@ class Decider:
             self.group.traffic = part.traffic
             kind, reason = self.courier.follow_up(part, now) or self._weigh(part, now)
             return kind, f"traffic shifted: {reason}"
-        return self._weigh(self.shifts.held, now) if self.shifts.held else None
+        held = self.shifts.held_for(part)
+        return self._weigh(held, now) if held else None
 
     def _has_stopped_rank(self) -> bool:
         return any(rank.fault for rank in self._state.roster.ranks.values() if rank.connected)

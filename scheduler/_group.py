@@ -29,12 +29,8 @@ class RankGroup:
         self._large_steps = LargeSteps()
 
     def reported(self, window: Window) -> bool:
-        first = self._first
-        return (first.key[:2], first.layout.shape, first.experts) == (
-            window.key[:2],
-            window.layout.shape,
-            window.experts,
-        )
+        ours, theirs = ((w.instance, w.key.epoch, w.layout.shape, w.experts) for w in (self._first, window))
+        return ours == theirs
 
     @property
     def proposer(self) -> Proposer:
@@ -61,8 +57,8 @@ class RankGroup:
     def situation(self, window: Window) -> Situation:
         return Situation(window, self.traffic, self.scorer, self._state.wishes.drained)
 
-    def observe(self, window: Window) -> None:
-        """Take in a window that has tokens, and bring the job's figures up to date."""
+    def observe(self, window: Window, *, learn: bool) -> None:
+        """Show a window that has tokens in the job's figures. With `learn`, plans are judged by it and made for it."""
         state = self._state
         if not window.part and "rank_speed" not in self._options.planner:
             self._observe_speeds(window)
@@ -73,8 +69,9 @@ class RankGroup:
         state.rank_loads = tuple((live.rank_work / mean).tolist())
         if not window.part:  # its steps come again with the whole window
             self._add_saving(window, live)
-        self.traffic = self._large_steps.spread(window.traffic)
-        state.track.observe(self.traffic, window.layout, scorer)
+        if learn:
+            self.traffic = self._large_steps.spread(window.traffic)
+            state.track.observe(self.traffic, window.layout, scorer)
 
     def _observe_speeds(self, window: Window) -> None:
         self._speeds.observe(window)

@@ -82,7 +82,7 @@ def run_job(
     """Run `job` until None arrives. `publish` gets a snapshot after each change, for other threads to read."""
     period = job.options.silent_seconds / 4
     review_at = clock() + period
-    recorded = None
+    recorded: list[Window | None] = [None, None]
     while True:
         # Silence sends no event, so a job that has ranks also wakes to look for it.
         attended = any(rank.connected for rank in job.state.roster.ranks.values())
@@ -94,12 +94,14 @@ def run_job(
         events += [inbox.get_nowait() for _ in range(inbox.qsize())]
         now = clock()
         for event in events:
-            if event is None:
-                return
             _guarded(job, _apply, job, event, now, publish)
             # Before planning, which skips windows and is not waited for at exit.
-            if job.state.windows.last is not recorded:
-                _guarded(job, on_window, recorded := job.state.windows.last)
+            recordable = _recordable(job.state, ending=event is None)
+            for window in [each for each in recordable if each and each not in recorded]:
+                _guarded(job, on_window, window)
+            recorded = [each or before for each, before in zip(recordable, recorded, strict=True)]
+            if event is None:
+                return
         publish(job.state.snapshot())
         job.decide(now)
         publish(job.state.snapshot())
@@ -109,6 +111,13 @@ def run_job(
         if now >= review_at:
             job.review(now)
             review_at = now + period
+
+
+def _recordable(state: JobState, ending: bool) -> tuple[Window | None, Window | None]:
+    """The last whole window, and the steps after it once their own window can no longer be completed."""
+    part = state.windows.last_part
+    final = part and part.part == "asked" and (ending or not any(r.connected for r in state.roster.ranks.values()))
+    return state.windows.last, part if final else None
 
 
 def _apply(job: Job, event: Event, now: float, publish: Callable[[JobState], None]) -> None:

@@ -41,6 +41,7 @@ class Roster:
         self._job, self._silent_seconds = job, silent_seconds
         self.ranks: dict[int, Rank] = {}
         self.size = 0
+        self._any_stopped = False
         self.bad_messages = 0
         self._newest: Report | None = None  # of the window that began last
         self._began = 0.0
@@ -79,7 +80,7 @@ class Roster:
         if not report.part:
             self._count_window(kept, previous, now)
         # Whole windows compare the layouts, but a rank that has stopped is in none.
-        compared = report.part == "standing" or (not report.part and any(rank.fault for rank in self.ranks.values()))
+        compared = report.part == "standing" or (not report.part and self._any_stopped)
         layout_id = plan_id(0, report.layout) if compared else 0
         self._update(report.rank, report=kept, reported=now, heard=now, refusal="", layout_id=layout_id)
         if report.error:
@@ -92,6 +93,7 @@ class Roster:
         if not newest or report.instance != newest.instance or later or newest is previous:
             self._newest, self._began = report, now
             self._windows += 1
+            self._any_stopped = any(each.fault for each in self.ranks.values())
         self._update(report.rank, windows=self._windows, since_fault=rank.since_fault + 1)
         if rank.fault and rank.since_fault + 1 >= _HEALED_WINDOWS:
             log.info("job %s: rank %d balances again", self._job, report.rank)
@@ -104,6 +106,7 @@ class Roster:
 
     def fail(self, rank: int, reason: str) -> None:
         self._update(rank, fault=printable(reason) or "no reason given", since_fault=0)
+        self._any_stopped = True
         self._note(rank, f"stopped balancing: {self[rank].fault}")
 
     def _note(self, rank: int, error: str) -> None:
@@ -137,6 +140,8 @@ class Roster:
     def split(self) -> str:
         """Which ranks serve another layout than one that has stopped, or nothing."""
         known = {n: (rank, rank.report) for n, rank in self.ranks.items() if rank.layout_id and rank.report}
+        if len({rank.layout_id for rank, _ in known.values()}) < 2:
+            return ""
         for number, (stopped, last) in known.items():
             if not (stopped.fault and stopped.connected):
                 continue

@@ -13,7 +13,7 @@ _LEAST_STEP = 0.5  # of the usual step's time; smaller ones say little about whe
 class Shifts:
     def __init__(self, outbox: list[TaskPayload]) -> None:
         self._outbox = outbox
-        self.held: Window | None = None  # it ended in a shift, so its last steps have been asked for
+        self._held: Window | None = None
         self._usual: Traffic | None = None
         self._asked: WindowKey | None = None
         self._followed: WindowKey | None = None
@@ -25,21 +25,26 @@ class Shifts:
                 self._ask(key)
 
     def _ask(self, key: WindowKey) -> None:
-        if self._asked is None or key[:4] > self._asked[:4] or key.instance != self._asked.instance:
+        if self._asked is None or key.moment > self._asked.moment or key.instance != self._asked.instance:
             self._asked = key
             self._outbox.append(TaskPayload(TaskType.PROFILE, data={"shift": [key.number, key.end]}))
 
-    def is_mixed(self, window: Window) -> bool:
-        """Whether a window has steps from both sides of a shift, so that a plan for it would fit neither."""
-        was_held, self.held = self.held, None
-        if self._followed and window.key[:3] == self._followed[:3]:
-            return True
+    def has_followed(self, window: Window) -> bool:
+        """Whether a shift within `window` has been acted on. Its earlier steps would only lead back."""
+        return self._followed is not None and window.key.window == self._followed.window
+
+    def holds_back(self, window: Window) -> bool:
+        """Whether `window` ends in a shift, so that a plan for it would fit neither side. Asks for its last steps."""
+        was_held, self._held = self._held, None
         shifted = sum(report.shifted for report in window.reports.values()) >= _QUORUM * window.ranks
         # Never twice in a row, so that restless traffic is still planned for.
         if shifted and self._usual and not was_held:
-            self.held = window
+            self._held = window
             self._ask(window.key)
-        return self.held is not None
+        return self._held is not None
+
+    def held_for(self, part: Window) -> Window | None:
+        return self._held if self._held and self._held.key.moment == part.key.moment else None
 
     def expect(self, traffic: Traffic) -> None:
         self._usual = traffic
@@ -51,5 +56,5 @@ class Shifts:
         before, after = (scorer.score(traffic, part.layout) for traffic in (self._usual, part.traffic))
         if before.balance - after.balance < _LARGE_FALL or after.time_per_step < _LEAST_STEP * before.time_per_step:
             return False
-        self._followed, self.held = part.key, None
+        self._followed, self._held = part.key, None
         return True

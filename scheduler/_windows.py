@@ -34,6 +34,14 @@ class WindowKey(NamedTuple):
     end: int
     part: str
 
+    @property
+    def window(self) -> tuple[int, int, int]:
+        return self.instance, self.epoch, self.number
+
+    @property
+    def moment(self) -> tuple[int, int, int, int]:
+        return *self.window, self.end
+
 
 class Window:
     def __init__(self, first: Report, now: float) -> None:

@@ -1,5 +1,6 @@
 """What the ranks record of mixed and shifting traffic, and what a job makes of it."""
 
+import queue
 import time
 from dataclasses import replace
 from functools import partial
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from counting_ranks import RANKS, CountingEngine, CountingRanks, rates
-from scheduler_kit import Rig, traffic
+from scheduler_kit import Engine, Rig, traffic
 from thread_ranks import on_ranks, wait_until
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -16,6 +17,8 @@ import eplb
 from eplb.core import FormatError, rank_load
 from eplb.formats import read_trace
 from eplb.scheduler import _recorder, start_scheduler
+from eplb.scheduler._job import Job
+from eplb.scheduler._loop import Presence, Upload, run_job
 from eplb.scheduler._recorder import Recorder
 from eplb.worker import attach
 from eplb.worker.record import _counting
@@ -104,6 +107,17 @@ def test_a_large_shift_is_planned_for_within_24_steps_wherever_it_falls(shift_at
     # A window with only a few steps of the new traffic gets its own plan first.
     assert len(ranks.planned_at) <= 1 + (shift_at % 64 > 56) and 0 < ranks.planned_at[-1] - shift_at <= 24
     assert eplb.balance(rates(0, 2000), ranks.live.layout) > 0.9
+
+
+def test_a_plan_made_after_a_shift_is_not_judged_by_the_steps_before_it():
+    ranks = CountingRanks()
+    for shift in range(5):
+        hot = np.full((2, 16), 50.0)
+        hot[np.arange(2)[:, None], ranks.live.layout[:, shift % RANKS]] = 500
+        while len(ranks.steps) < 192 * shift + 104:
+            ranks.step(hot if shift else DECODE * 10)
+        assert not ranks.state.track.misses
+    assert {112, 304, 496, 688} <= set(ranks.planned_at)
 
 
 def test_steady_traffic_sends_one_report_a_window_even_with_prefill_steps():
@@ -227,6 +241,21 @@ def test_a_recording_is_saved_unasked_with_phases_and_weights_and_is_continued(t
     assert trace.weights[trace.phases == 1].tolist() == pytest.approx([1] * 4, rel=0.01)
     assert trace.weights[trace.phases == 2].sum() == pytest.approx(2 * 62, rel=0.05)
     assert np.tensordot(trace.weights, trace.counts, 1) == pytest.approx(2 * sum(ranks.steps), rel=0.15)
+
+
+@pytest.mark.parametrize("ranks_leave", [False, True])
+def test_every_window_and_the_steps_after_the_last_are_recorded_once_before_the_job_ends(ranks_leave):
+    engine, inbox, recorded = Engine(), queue.Queue(), []
+    for rank in range(RANKS):
+        inbox.put(Presence(rank, True, RANKS))
+    for changes in ({}, {"part": "asked", "window": 1, "end": 3}, {"window": 1, "end": 8}, {"part": "asked", "end": 5}):
+        for report in engine.reports(**changes):
+            inbox.put(Upload(report.rank, report))
+    for rank in range(RANKS * ranks_leave):
+        inbox.put(Presence(rank, False))
+    inbox.put(None)
+    run_job(Job(), inbox, id, id, recorded.append)
+    assert [(window.number, window.part) for window in recorded] == [(0, ""), (1, ""), (3, "asked")]
 
 
 def test_a_last_save_that_fails_is_an_error(tmp_path):

@@ -48,6 +48,7 @@ class Tally:
         self._samples = np.zeros((len(sampled), *shape), np.int32)
         self._tokens: list[float] = []
         self._phases: list[int] = []
+        self._least = np.inf  # tokens of a busy step
         self._largest: dict[int, np.ndarray] = {}
 
     def add(self, start: int, rows: np.ndarray, phases: list[int], counted: int) -> np.ndarray:
@@ -69,7 +70,10 @@ class Tally:
 
     def _keep_largest(self, start: int, rows: np.ndarray) -> None:
         # Which are rare is known only at the window's end, when the rows are gone.
-        new = [at for at in range(start, self.end) if self._tokens[at] and at not in self._sampled]
+        tokens, prefill = np.array(self._tokens[start:]), np.equal(self._phases[start:], _PREFILL)
+        self._least = tokens.min(initial=self._least, where=tokens > 0)
+        candidates = start + np.flatnonzero((tokens > LARGE_STEP * self._least) | (prefill & (tokens > 0)))
+        new = sorted({*candidates.tolist()} - {*self._sampled.tolist()})
         kept = sorted([*self._largest, *new], key=lambda at: (self._phases[at] != _PREFILL, -self._tokens[at]))
         self._largest = {
             at: self._largest[at] if at in self._largest else rows[at - start].copy() for at in kept[:_MOST_RARE]

@@ -5,6 +5,7 @@ import numpy as np
 from eplb.wire import LARGE_STEP
 
 WATCHED_STEPS = 8
+_WATCHED_LAYERS = 8  # a shift shows in all of them
 _LEAST_SHIFT = 0.01  # squared distance; about a fifth more or less for every expert
 _UNUSUAL = 3.0  # times the distance that this traffic usually covers between two looks
 _NEW_WEIGHT = 0.25
@@ -32,7 +33,8 @@ class ShiftWatch:
         busy = tokens > 0
         if 2 * busy.sum() < WATCHED_STEPS:
             return False
-        ordinary = busy & (tokens <= LARGE_STEP * np.median(tokens[busy]))
+        ordinary = busy & (tokens <= LARGE_STEP * np.sort(tokens[busy])[busy.sum() // 2])
+        rows = rows[:, :: -(-rows.shape[1] // _WATCHED_LAYERS)]
         first, second = map(_roots, np.array_split(rows if ordinary.all() else rows[ordinary], 2))
         before, now = self._before, (first + second) / 2
         if before is None:

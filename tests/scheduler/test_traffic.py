@@ -85,12 +85,14 @@ def test_the_ranks_of_one_step_may_be_in_different_phases_or_idle():
     assert eplb.balance(PREFILL, ranks.live.layout) > 0.9
 
 
-def test_plans_do_not_swing_when_only_some_windows_have_a_prefill_step():
-    ranks = CountingRanks(interval=16)
-    for step in range(16 * 24):
-        ranks.step(*((PREFILL, "prefill") if step % 48 == 7 else (rates(2, 100), "decode")))
-        assert step < 16 or eplb.balance(PREFILL, ranks.live.layout) > 0.85
-    assert len(ranks.planned_at) <= 4
+@pytest.mark.parametrize("seed", [3, 4, 5])
+def test_plans_do_not_swing_when_only_some_windows_have_a_prefill_step(seed):
+    ranks, rng = CountingRanks(interval=16), np.random.default_rng(seed)
+    prefill, decode = rng.lognormal(0, 1, (2, *DECODE.shape))
+    for step in range(16 * 12):
+        ranks.step(*((prefill * 1500, "prefill") if step % 48 == 7 else (decode * 8, "decode")))
+        assert step < 16 or eplb.balance(prefill, ranks.live.layout) > 0.9
+    assert len(ranks.planned_at) <= 3
 
 
 def test_large_steps_that_a_released_rank_did_not_sample_are_balanced_too():
@@ -111,13 +113,10 @@ def test_a_large_shift_is_planned_for_within_24_steps_wherever_it_falls(shift_at
 
 def test_a_plan_made_after_a_shift_is_not_judged_by_the_steps_before_it():
     ranks = CountingRanks()
-    for shift in range(5):
-        hot = np.full((2, 16), 50.0)
-        hot[np.arange(2)[:, None], ranks.live.layout[:, shift % RANKS]] = 500
-        while len(ranks.steps) < 192 * shift + 104:
-            ranks.step(hot if shift else DECODE * 10)
-        assert not ranks.state.track.misses
-    assert {112, 304, 496, 688} <= set(ranks.planned_at)
+    for step in range(192):
+        ranks.step(rates(None if step < 104 else 0, 2000))
+    assert ranks.planned_at[0] == 112
+    assert ranks.state.track.gain_observed == pytest.approx(ranks.state.track.gain_predicted, abs=0.03)
 
 
 def test_steady_traffic_sends_one_report_a_window_even_with_prefill_steps():

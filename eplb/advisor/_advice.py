@@ -86,7 +86,7 @@ class Advice:
         if other is not None:
             text += f" {'One static plan' if self.verdict == 'live' else 'Live balancing'} gives {other.gain:+.1%}."
         if stock := [option for option in self.rivals if option.outcome.mode == "engine"]:
-            text += f" The engine's own balancer gives {max(option.gain for option in stock):+.1%} at best."
+            text += f" The engine's own balancer, with these slots, gives {max(o.gain for o in stock):+.1%}."
         return text
 
     @property

@@ -53,6 +53,10 @@ def _live_steps(advice: Advice, plan: str) -> dict[str, str]:
         level = " EPLB_DISPATCH=level" * (setup.rule == "split")
         flags = runtime_flags(engine, redundant, setup.rule)
         steps[f"{_NAMES[engine]}, with the runtime"] = f"{variables}{level} {_launch(advice, engine)} {flags}"
+    if setup.engine == "vllm-ascend":
+        config = json.dumps({"eplb_config": {"dynamic_eplb": True, "num_redundant_experts": redundant}})
+        flags = f"--enable-expert-parallel --additional-config '{config}'"
+        steps["vllm-ascend, with the runtime"] = f"{variables} DYNAMIC_EPLB=true {_launch(advice, 'vllm')} {flags}"
     if setup.engine is None:
         nodes = f", nodes={setup.nodes}, groups={setup.groups}" * (setup.nodes > 1)
         steps["eplb's own runtime"] = (

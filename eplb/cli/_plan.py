@@ -1,3 +1,4 @@
+import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -89,13 +90,8 @@ def plan(
     if output is not None:
         shared.check_output(output, loads, model)
     shape = shared.open_model(model, dense_layers)
-    in_use = None if current is None else read_placement(current, model=shape)
-    target = shared.choose_format(format, output, in_use.format if in_use else None, engine)
-    if output and target not in WITH_EMPTY_SLOTS and (down_ranks or spare_budget is not None):
-        raise InvalidArgumentError(
-            f"--down-ranks and --spare-budget leave slots empty, which {target} cannot express. "
-            "Use --format omni or eplb."
-        )
+    # Only a folder of statistics can count slots, which the placement in use turns into experts.
+    in_use = read_placement(current, model=shape) if current and any(map(os.path.isdir, loads)) else None
     recorded = shared.read_loads(loads, shape, dense_layers, experts, tokens_per_step, in_use)
     if phase is not None:
         if phase not in recorded.phase_steps:
@@ -115,6 +111,12 @@ def plan(
     else:
         raise InvalidArgumentError("the number of ranks is missing. Give --ranks.")
     steps, layers, experts = recorded.counts.shape
+    target = shared.choose_format(format, output, in_use.format if in_use else None, engine)
+    if output and target not in WITH_EMPTY_SLOTS and (down_ranks or spare_budget is not None):
+        raise InvalidArgumentError(
+            f"--down-ranks and --spare-budget leave slots empty, which {target} cannot express. "
+            "Use --format omni or eplb."
+        )
 
     from eplb.advisor import Setup, step_times
 

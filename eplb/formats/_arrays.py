@@ -103,7 +103,8 @@ def _are_ids(array: np.ndarray, experts: int | None) -> bool | None:
     if ((ordered[..., 1:] == ordered[..., :-1]) & (ordered[..., 1:] >= 0))[chosen].any():
         return False
     # Every layer of a step gets the same tokens, so counts have equal sums where ids have any.
-    sums = np.where(chosen, tokens.sum(-1), np.nan).reshape(-1, array.shape[0] if array.ndim == 2 else chosen.shape[1])
+    sums = np.where(chosen, tokens.sum(-1), np.nan)
+    sums = sums.T if array.ndim == 2 else sums  # as counts, its rows would be the layers of one step
     compared = sums[np.isfinite(sums).sum(1) > 1]
     if len(compared) and (np.nanmax(compared, 1) - np.nanmin(compared, 1) <= 0.01 * np.nanmax(compared, 1)).all():
         return False

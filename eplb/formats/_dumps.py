@@ -95,17 +95,17 @@ def read_statistics(folder: Path) -> Trace:
 def fold_slots(trace: Trace, experts: int | None, in_use: Placement | None) -> Trace:
     """TensorRT-LLM's statistics by expert. With its balancer on they count slots, and nothing in them says so."""
     steps, layers, width = trace.counts.shape
-    if in_use is None or in_use.layout[0].size != width or in_use.layout.min() < 0:
+    if in_use is None or not in_use.layout[0].size == width > in_use.experts or in_use.layout.min() < 0:
         if experts is not None and width > experts:
             raise FormatError(
                 f"it has {width} counts a layer for {experts} experts, so it counts slots: TensorRT-LLM's balancer was "
                 "on. Record it with the balancer off, or give `eplb plan` the static placement in use as --current."
             )
         note = (
-            f"TensorRT-LLM counts slots, not experts, while its balancer is on. These statistics were read as {width} "
-            "experts; if the model has fewer, record them with the balancer off. --model checks this."
+            f"These statistics were read as {width} experts, recorded with the balancer off. While it is on, "
+            "TensorRT-LLM counts slots instead, and the plan would be wrong. --model detects spare slots."
         )
-        return trace if experts else replace(trace, notes=(*trace.notes, note))
+        return trace if experts and in_use is None else replace(trace, notes=(*trace.notes, note))
     busy = np.flatnonzero(trace.counts.any(axis=(0, 2))).tolist()
     rows = dict(zip(in_use.layer_ids or busy, in_use.layout, strict=False))
     if missing := [layer for layer in busy if layer not in rows]:

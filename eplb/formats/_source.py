@@ -101,6 +101,8 @@ def parse_json(text: str, first_line: int = 1) -> Any:
         line = error.lineno + first_line - 1
         if text.startswith(("//", "/*", "#"), error.pos):
             raise FormatError(f"line {line} has a comment, which JSON does not allow. Remove it.") from error
+        if re.match(r",?\s*[\]}]", text[error.pos :][:100]) and text[: error.pos + 1].rstrip("]} \t\n").endswith(","):
+            raise FormatError(f"line {line} has a comma before a closing bracket. Remove the comma.") from error
         cut = error.pos >= len(text.rstrip()) or not text.rstrip().endswith(("}", "]"))
         raise FormatError(
             f"its JSON is {'truncated' if cut else 'invalid'} at line {line}, "
@@ -205,6 +207,8 @@ def _text(data: bytes) -> str:
         raise FormatError("it is a binary file in no format that eplb knows, or it is damaged.")
     if not text.strip():
         raise FormatError("it is empty.")
+    if text.startswith("```"):
+        raise FormatError("line 1 is a Markdown code fence. Remove it, and the one at the end.")
     return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
 

@@ -189,6 +189,7 @@ def test_printed_variables_give_the_runtime_the_advised_settings(advise, cli, tm
 
 def test_engine_without_a_plug_in_is_never_advised_to_balance_live(advise):
     assert not options(advise(SHIFTING, "--engine", "trtllm"), "live")
+    assert '"dynamic_eplb": true' in advise(SHIFTING, "--engine", "vllm-ascend")["next_steps"].popitem()[1]
 
 
 def test_size_is_given_the_very_balances_that_advise_prints(advise):

@@ -113,6 +113,9 @@ def test_statistics_of_slots_are_noted_refused_or_folded(statistics, stated):
     assert "counts slots" in read_trace(statistics).notes[0]
     with pytest.raises(EplbError, match="8 counts a layer for 6 experts, so it counts slots"):
         read_load(statistics, experts=6)
+    no_spares = Placement(np.tile(np.arange(8)[::-1], (2, 1, 1)), (1, 2), "trtllm")
+    unfolded = read_trace(statistics, 8, in_use=no_spares)
+    assert (unfolded.counts == LOAD).all() and "recorded with the balancer off" in unfolded.notes[0]
     in_use = Placement(np.tile([[5, 4, 3, 2], [1, 0, 5, 5]], (2, 1, 1)), (1, 2), "trtllm")
     folded = read_trace(statistics, 6, in_use=in_use).counts
     assert (folded[..., :5] == LOAD[..., 5:0:-1]).all() and (folded[..., 5] == LOAD[..., [0, 6, 7]].sum(-1)).all()
@@ -220,6 +223,8 @@ BAD = {
     "comment": (b'// night\n{"counts": [[1, 2]]}', "line 1, '// night', stands before"),
     "log line": (b"\nINFO done\n[\n[1, 2]\n]", "line 2, 'INFO done', stands before"),
     "comment inside": (b'{"counts":\n[[1, 2]]} # night', "line 2 has a comment"),
+    "last comma": (b'{"counts": [[1, 2],\n]}', "has a comma before a closing bracket"),
+    "fence": (b"```csv\n,ep_0,ep_1\nlayer_0,1,2\n```", "line 1 is a Markdown code fence"),
     "newer": (saved(np.savez, counts=LOAD, version=3), "version 3.*Upgrade"),
     "phases cut": (saved(np.savez, counts=LOAD, version=2, phases=[1]), "phases must be 4 numbers"),
     "unknown phase": (saved(np.savez, counts=LOAD, version=2, phases=[1, 2, 3, 0]), "phases must be"),

@@ -125,6 +125,7 @@ def test_name_that_the_engine_would_not_open_is_pointed_out(tmp_path):
     [
         "\ufeff# mine\r\nNum_Slots: 2\r\ninitial_global_assignments:\r\n  '4': &a [1, 0]\r\n  3: *a\r\nep_size: 2\r\n",
         "moe_config:\n  load_balancer:\n    num_slots: 2\n    initial_global_assignments: {3: [1, 0], 4: [1.0, 0.0]}\n",
+        "num_slots:\xa02\ninitial_global_assignments: {3: [1, 0], 4: [1, 0]}",
         '{"num_slots": 2, "initial_global_assignments": {"3": [1, 0], "4": [1, 0]}}',
     ],
 )

@@ -85,6 +85,12 @@ def test_ids_of_other_models_are_recognised(path, shape, axes):
     assert read_load(path).sum(0).tolist() == totals(ids, ids.max() + 1)
 
 
+def test_long_list_of_one_layers_ids_is_recognised(path):
+    ids = routed(5000, 1)
+    path.write_bytes(npy(ids[:, 0]))
+    assert read_load(path).sum(0).tolist() == totals(ids)
+
+
 @pytest.mark.parametrize("steps", [1, 3, 200])
 @pytest.mark.parametrize("tokens", [2, 30, 5000])
 @pytest.mark.parametrize("experts", [2, 4, 8])

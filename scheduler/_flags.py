@@ -1,6 +1,7 @@
 """The flags of `eplb scheduler`, and its `--options` file, as keywords of `start_scheduler`."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -36,8 +37,8 @@ def merge_flags(keywords: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[s
     given = {name: value for name, value in flags.items() if value is not None}
     if (file := given.pop("auth_key_file", None)) is not None and "auth_key" not in given:
         given["auth_key"] = _key_in("auth_key_file", file)
-    if isinstance(port := given.get("port"), str) and port.strip().isdecimal() and len(port) < 9:
-        given["port"] = int(port)  # templates quote numbers
+    if port := re.fullmatch(r"\s*(\d{1,5})(\.0)?\s*", str(given.get("port"))):
+        given["port"] = int(port[1])  # templates quote numbers, or write them with a point
     entries = given.pop("job_key", [])
     merged = {**keywords, **given}
     if not isinstance(merged.get("job_keys", {}), Mapping):

@@ -109,7 +109,8 @@ def _ranks(job: dict[str, Any]) -> RenderableType:
         seen = rank["report_age"] is not None
         progress = (rank["window"], rank["layout_version"], f"{rank['report_age']:.1f} s ago") if seen else ("-",) * 3
         state = marks.get(rank["rank"], "ok") if rank["state"] == "ok" else rank["state"]
-        table.add_row(f"  {rank['rank']}", state, _bar(rank.get("load"), peak), *map(str, progress))
+        load = rank.get("load") if rank["connected"] else None
+        table.add_row(f"  {rank['rank']}", state, _bar(load, peak), *map(str, progress))
         errors += [f"  rank {rank['rank']}, last error: {rank['last_error']}"] if rank["last_error"] else []
     hidden = len(job["ranks"]) - len(shown)
     return Group(table, *map(Text, [f"  and {hidden} more in --json"] * (hidden > 0) + errors))

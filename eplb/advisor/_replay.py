@@ -18,8 +18,8 @@ from eplb.formats import Recorded
 from eplb.planner import Planner, least_peak, resolve
 
 FEWEST_LIVE_STEPS = 8
-# In tokens, on an H20, which has little arithmetic for its memory bandwidth. Waking costs more on other accelerators.
-LEAST_WAKE_COST = 40.0
+# In tokens: about an H20's, which has little arithmetic for its memory bandwidth. Most accelerators' is far higher.
+LEAST_WAKE_COST = 30.0
 STATIC_ONLY = ("trtllm", "omni")  # engines that load our plans, but have no plug-in
 
 _SPARE_SLOTS = (0, 1, 2)

@@ -18,9 +18,9 @@ def describe_trace(advice: Advice) -> str:
 
 
 def table_rows(advice: Advice) -> list[tuple[str, ...]]:
-    """The columns' names, then a row for each option and rival. Empty columns are left out."""
+    """The columns' names, then a row for each option and rival. Columns without a figure are left out."""
     columns = zip(_COLUMNS, *map(_row, advice.options + advice.rivals), strict=True)
-    return list(zip(*(column for column in columns if any(column[1:])), strict=True))
+    return list(zip(*(column for column in columns if set(column[1:]) - {"", "?"}), strict=True))
 
 
 def _row(option: Option) -> tuple[str, ...]:

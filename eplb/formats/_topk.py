@@ -64,9 +64,13 @@ def _id_lists(record: Any) -> Iterator[tuple[str, Any]]:
         for part in parts
         if isinstance(part, dict)
         for key in _RETURNED
-        if isinstance(part.get(key), list | str) and part[key]
+        if isinstance(part.get(key), list | str | np.ndarray) and _is_filled(part[key])
     ]
     yield from returned or [(key, record[key]) for key in ID_KEYS if isinstance(record.get(key), list)][:1]
+
+
+def _is_filled(value: Any) -> bool:
+    return bool(value.ndim and value.size) if isinstance(value, np.ndarray) else value not in ([], "", None)
 
 
 def _number(record: Mapping[str, Any], line: int, *keys: str) -> int | None:
@@ -79,7 +83,7 @@ def _ids(rows: Any, layer: int | None, name: str) -> tuple[int, np.ndarray]:
     if isinstance(rows, str):
         rows = _decode(rows, name)
     elif layer is None:
-        while first < len(rows) - 1 and rows[first] in ([], None):  # dense layers
+        while first < len(rows) - 1 and not _is_filled(rows[first]):  # dense layers
             first += 1
         rows = rows[first:]
     ids = as_ids(rows, name)

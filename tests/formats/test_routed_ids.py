@@ -43,6 +43,8 @@ SAVED = {
     "batches": lambda path, ids: path.write_bytes(npy(ids.reshape(2, -1, *ids.shape[1:]))),
     "tensor": lambda path, ids: torch.save(torch.tensor(ids), path),
     "named tensor": lambda path, ids: torch.save({"routed_experts": torch.tensor(ids), "x": torch.ones(2, 2)}, path),
+    "tensor a request": lambda path, ids: torch.save([{"routed_experts": p} for p in torch.tensor(ids).split(9)], path),
+    "tensor a token": lambda path, ids: torch.save({"layers": list(torch.tensor(ids))}, path),
     "json": lambda path, ids: path.write_text(json.dumps(ids.tolist())),
     "lines": lambda path, ids: path.write_text(lines({"routed_experts": token} for token in ids.tolist())),
     "responses": lambda path, ids: path.write_text(lines(map(response, [ids[:9], None, ids[9:]]))),

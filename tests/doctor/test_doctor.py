@@ -37,7 +37,7 @@ def test_under_torchrun_one_rank_reports():
 
 def test_a_wrong_kernel_and_wrong_bytes_are_found(monkeypatch):
     route, pack = _cpu_kernel.route, RowFormat.pack
-    monkeypatch.setattr(_cpu_kernel, "route", lambda *arguments: route(*arguments) + 1)
+    monkeypatch.setattr(_cpu_kernel, "route", lambda *arguments: route(*arguments).flip(1))
     monkeypatch.setattr(
         RowFormat, "pack", lambda form, weights, slot, row: pack(form, weights, slot, row) or row[:1].zero_()
     )

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -98,6 +100,16 @@ def test_the_compiled_loops_equal_plain_torch(mode, tokens, monkeypatch):
 def test_a_call_that_a_kernel_could_not_serve_is_refused(options, cause):
     with pytest.raises(EplbError, match=cause):
         dispatcher_for(np.array([[0, 1], [2, 3]]), 4).route(torch.zeros(2, 2, dtype=torch.int64), **options)
+
+
+def test_a_copy_of_a_used_dispatcher_and_collector_has_its_own_table_and_counts():
+    ids, layout = torch.tensor([[0, 3]]), np.array([[0, 1], [2, 3]])
+    dispatcher, collector = dispatcher_for(layout, 4), ExpertLoadCollector(4)
+    dispatcher.route(ids, collector=collector)
+    other, its_collector = copy.deepcopy((dispatcher, collector))
+    other.state.show(layout[::-1], other.state.router.table_for(layout[::-1]))
+    assert other.route(ids, collector=its_collector).tolist() == [[2, 1]]
+    assert (its_collector.state.counts.tolist(), collector.state.counts.tolist()) == ([2, 0, 0, 2], [1, 0, 0, 1])
 
 
 def test_counting_and_routing_never_read_a_device_value():

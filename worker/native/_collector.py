@@ -54,7 +54,7 @@ class LayerCounters:
         self.timings: deque[tuple[int, Any, Any]] = deque(maxlen=_TIMINGS_KEPT)
 
     def tally(self, valid: torch.Tensor | None) -> Tally:
-        if valid is not None and valid.dtype is torch.bool and not valid.dim():
+        if valid is not None and not valid.ndim and valid.dtype is torch.bool:
             return Tally(self.bins, enabled=valid)  # one flag for all tokens, and not their number
         return Tally(self.bins, False, valid)
 
@@ -103,9 +103,7 @@ class ExpertLoadCollector:
         one integer on the device, of shape `[]`: the number of leading tokens that are real.
         """
         state = self.state
-        tally = state.tally(valid)
-        tally.check(expert_ids)
-        _kernels.count(state.kernels, expert_ids, tally, state.ones)
+        _kernels.count(state.kernels, expert_ids, state.tally(valid), state.ones)
 
     @contextmanager
     def timed(self, rows: int) -> Iterator[None]:

@@ -44,7 +44,7 @@ def _warn_once(message: str) -> None:
 
 
 @cache
-def _module(name: str) -> Any:
+def compiled(name: str) -> Any:
     """On first use, since Triton is optional and numba slow to load."""
     return import_module(f"eplb.worker.native._{name}")
 
@@ -68,14 +68,14 @@ def triton_fault(device: torch.device, shape: TableShape | None) -> str:
     slots = _torch_kernels.route(ids, table, shape, Tally(expected), None, False, torch.int64, *buffers)
     try:
         arguments = ids.to(device), table.to(device), shape, Tally(found), None, False, torch.int64
-        right = torch.equal(_in_triton("route", *arguments).cpu(), slots)
+        right = torch.equal(in_triton("route", *arguments).cpu(), slots)
     except Exception as error:
         return f"Triton could not run them: {error!r:.300}"
     return "" if right and torch.equal(found[1:-1].cpu(), expected[1:-1]) else "Triton's results are wrong here"
 
 
-def _in_triton(name: str, ids: torch.Tensor, *arguments: Any) -> Any:
-    launch = getattr(_module("triton_kernels"), name)
+def in_triton(name: str, ids: torch.Tensor, *arguments: Any) -> Any:
+    launch = getattr(compiled("triton_kernels"), name)
     # Triton launches on the current device, whichever the tensors are on.
     if ids.is_cuda and ids.device.index != torch.cuda.current_device():
         with torch.cuda.device(ids.device):
@@ -83,42 +83,20 @@ def _in_triton(name: str, ids: torch.Tensor, *arguments: Any) -> Any:
     return launch(ids, *arguments)
 
 
-def _suits(kernels: str, ids: torch.Tensor, tally: Tally | None) -> bool:
-    """Whether the call may go around torch. A tracer would not see it then, and torch.compile fuses torch's own."""
-    if kernels == "torch" or is_compiling() or _modes_active() or _is_tracing():
-        return False
-    if type(ids) is not torch.Tensor or ids.dtype not in ID_TYPES or not ids.numel() or not ids.dim():
-        return False
-    if kernels == "triton" or tally is None:
-        return True
-    _, by_slot, valid, enabled = tally
-    return not by_slot and enabled is None and (valid is None or (valid.dim() == 1 and not valid.is_floating_point()))
+def is_eager(ids: torch.Tensor) -> bool:
+    """Whether a call may go around torch. A tracer would not see it then, and torch.compile fuses torch's own."""
+    return not (is_compiling() or _modes_active() or _is_tracing()) and type(ids) is torch.Tensor
+
+
+def suits_triton(ids: torch.Tensor) -> bool:
+    return is_eager(ids) and ids.dtype in ID_TYPES and ids.numel() > 0 and ids.ndim > 0
 
 
 def count(kernels: str, ids: torch.Tensor, tally: Tally, ones: torch.Tensor) -> None:
-    if not _suits(kernels, ids, tally):
-        _torch_kernels.count(ids, tally, ones)
-    elif kernels == "cpu":
-        _module("cpu_kernel").count(ids, tally)
+    if kernels == "cpu" and is_eager(ids) and compiled("cpu_kernel").count(ids, tally):
+        return
+    tally.check(ids)
+    if kernels == "triton" and suits_triton(ids):
+        in_triton("count", ids, tally)
     else:
-        _in_triton("count", ids, tally)
-
-
-def route(
-    kernels: str,
-    ids: torch.Tensor,
-    table: torch.Tensor,
-    shape: TableShape,
-    tally: Tally | None,
-    load: torch.Tensor | None,
-    keep_padding: bool,
-    dtype: torch.dtype,
-    lanes: torch.Tensor,
-    ones: torch.Tensor,
-) -> torch.Tensor:
-    if _suits(kernels, ids, tally):
-        if kernels == "triton":
-            return _in_triton("route", ids, table, shape, tally, load, keep_padding, dtype)
-        if not shape.level:
-            return _module("cpu_kernel").route(ids, table, shape.lanes, shape.experts, tally, keep_padding, dtype)
-    return _torch_kernels.route(ids, table, shape, tally, load, keep_padding, dtype, lanes, ones)
+        _torch_kernels.count(ids, tally, ones)

@@ -5,7 +5,7 @@ import torch
 
 from eplb.core import InvalidArgumentError, check_choice
 from eplb.wire import MODES
-from eplb.worker.native import _kernels
+from eplb.worker.native import _kernels, _torch_kernels
 from eplb.worker.native._call import TableShape, Tally
 from eplb.worker.native._pairing import MAX_WAKE_COST, level_table
 from eplb.worker.native._routing import lane_count, lane_starts, lane_table, prepared_lane_starts, prepared_ones
@@ -84,6 +84,10 @@ class Router:
         flag change what is counted, never where a row goes. `load` `[experts]` is all ranks' rows, for levelling.
         """
         shape, table = self.shape, self.table
+        if self.kernels == "cpu" and load is None and _kernels.is_eager(ids):
+            slots = _kernels.compiled("cpu_kernel").route(ids, table, shape, tally, keep_padding, dtype)
+            if slots is not None:
+                return slots
         if ids.device != table.device:
             raise InvalidArgumentError(f"the ids are on {ids.device}, but the table on {table.device}. Use one device.")
         if dtype not in _kernels.ID_TYPES:
@@ -94,7 +98,9 @@ class Router:
                 raise InvalidArgumentError(f"the counters are not those of a layer with {shape.experts} experts.")
         if load is not None:
             self._check_load(load)
-        return _kernels.route(self.kernels, ids, table, shape, tally, load, keep_padding, dtype, self.lanes, self._ones)
+        if self.kernels == "triton" and _kernels.suits_triton(ids):
+            return _kernels.in_triton("route", ids, table, shape, tally, load, keep_padding, dtype)
+        return _torch_kernels.route(ids, table, shape, tally, load, keep_padding, dtype, self.lanes, self._ones)
 
     def _check_load(self, load: torch.Tensor) -> None:
         if not self.shape.level:

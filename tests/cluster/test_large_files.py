@@ -28,7 +28,7 @@ def pairs_in_two_roles(nodes):
     )
 
 
-@pytest.mark.parametrize("make", [one_instance, pairs_in_two_roles])
+@pytest.mark.parametrize("make", [pytest.param(one_instance, marks=pytest.mark.slow), pairs_in_two_roles])
 def test_four_times_the_nodes_take_about_four_times_the_calls(check, tmp_path, make):
     def calls(nodes):
         (path := tmp_path / "cluster.yaml").write_text(make(nodes))

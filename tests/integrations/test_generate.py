@@ -44,7 +44,7 @@ def send_plan(balancer):
     wait_until(lambda: balancer.status()["plan_pending"])
 
 
-@pytest.mark.parametrize("mode", ["a2a", "ag"])
+@pytest.mark.parametrize("mode", ["a2a", pytest.param("ag", marks=pytest.mark.slow)])
 def test_generate_takes_unequal_lengths_and_moves_experts_by_itself(mode):
     expected = [tokens(WHOLE, 0, 2), tokens(WHOLE, 1, 9)]
 
@@ -68,6 +68,7 @@ def test_generate_counts_no_token_of_an_idle_rank():
     assert [result for result, _ in on_attached_ranks(body, interval=6)] == [[4 * 2] * 2, [(5 + 5) * 2] * 2]
 
 
+@pytest.mark.slow
 def test_generate_takes_beams_on_one_rank_and_a_chunked_prefill_on_the_other():
     options = [{"num_beams": 2}, {"prefill_chunk_size": 2}]
     results = on_attached_ranks(lambda model, _, rank: tokens(model, rank, 3, **options[rank]))
@@ -104,6 +105,7 @@ def test_a_rank_whose_generate_is_refused_serves_the_other_before_it_raises():
     assert on_attached_ranks(body) == [(None, 4), (tokens(WHOLE, 1, 4), 4)]
 
 
+@pytest.mark.slow
 def test_ranks_that_generate_with_different_models_are_stopped():
     def body(group):
         models = [parallelize(copy.deepcopy(whole), group=group) for whole in wholes]
@@ -114,7 +116,7 @@ def test_ranks_that_generate_with_different_models_are_stopped():
     on_ranks(2, body)
 
 
-@pytest.mark.parametrize(("requests", "attention"), [(0, "sdpa"), (1, "eager")])
+@pytest.mark.parametrize(("requests", "attention"), [(0, "sdpa"), pytest.param(1, "eager", marks=pytest.mark.slow)])
 def test_generate_batch_does_not_strand_the_rank_with_more_requests(requests, attention):
     prompts = [[prompt(n)[0].tolist() for n in range(count)] for count in (requests, 3)]
 

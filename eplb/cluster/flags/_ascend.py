@@ -59,9 +59,9 @@ def mistakes(command: CommandLine, env: Mapping[str, str]) -> Iterator[str]:
         return
     inner = eplb_config(command)
     yield from _keys(config, inner)
-    for key in ("expert_map_path", "expert_map_record_path"):
-        if (path := inner.get(key)) is not None and not str(path).endswith(".json") and "$" not in str(path):
-            yield f"eplb_config.{key} must name a .json file."
+    for name in ("expert_map_path", "expert_map_record_path"):
+        if (path := inner.get(name)) is not None and not str(path).endswith(".json") and "$" not in str(path):
+            yield f"eplb_config.{name} must name a .json file."
     if key := switch(command):
         if env.get("DYNAMIC_EPLB", "").lower() not in ("true", "1") and env.get("EXPERT_MAP_RECORD") != "true":
             variable = "DYNAMIC_EPLB" if key == "dynamic_eplb" else "EXPERT_MAP_RECORD"

@@ -85,7 +85,7 @@ class Lockstep:
 
     def idle(self, doing: Doing) -> Doing:
         """Meet the others with nothing to compute, and make a pass if any of them does. Returns what they do."""
-        self._between_passes = False
+        self._begin()
         self._synchronize()
         busiest = self._meet(doing, prefills=False)
         if busiest >= Doing.GENERATING:
@@ -101,6 +101,11 @@ class Lockstep:
         self._between_passes = True
         return busiest
 
+    def _begin(self) -> None:
+        if not self._between_passes:  # the last pass died, and a rank that has joined since never made it
+            self._owed = None
+        self._between_passes = False
+
     def _synchronize(self) -> None:
         # Continuous batching makes its own passes on another stream than the one that idles here.
         if api := device_api(self._layer.device):
@@ -109,7 +114,7 @@ class Lockstep:
     @torch.compiler.disable
     def _before_pass(self, *_: Any) -> None:
         if not self._running.idle:
-            self._between_passes = False
+            self._begin()
             self._meet(Doing.GENERATING if self._calls else Doing.BY_HAND, self._running.prefills)
 
     @torch.compiler.disable

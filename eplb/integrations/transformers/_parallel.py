@@ -38,9 +38,11 @@ def _wrap(
         module = model.get_submodule(name)
         use_common_interface(model.get_submodule(name.rpartition(".")[0]), module)
         layout = start_layout(count, ranks, spare_slots)
+        # On a device, a replica that gets a few tokens costs more to read than it saves.
+        wakes = "auto" if dispatch == "split" and next(module.parameters()).device.type != "cpu" else 0
         layer = ParallelExperts(
             module,
-            DynamicDispatcher(module, layout, num_experts=count, rank=rank, mode=mode),
+            DynamicDispatcher(module, layout, num_experts=count, rank=rank, mode=mode, wake_cost=wakes),
             group=group,
             dispatch=dispatch,
             running=running,

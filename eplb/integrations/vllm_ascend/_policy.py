@@ -32,7 +32,7 @@ class AscendPolicy(EplbPolicy):
         # In a spawned child. The forward pass waits for a late plan, so the planner is loaded before the first.
         from eplb.planner import warm_up
 
-        vars(self).update(state)
+        self.__dict__.update(state)
         warm_up()
 
     def rebalance_experts(self, current_expert_table: Any, expert_workload: Any) -> tuple[Any, Any, Any]:

@@ -1,32 +1,28 @@
-"""The scheduler's state machine and the ranks' vote and migration, under a seeded order of events.
+"""Seeded schedules of faults, on simulated ranks alone or with the scheduler's state machine.
 
-Only the network, the threads, the weights and the planner are stand-ins. For more schedules than the suite runs:
-
-    python tests/simulation.py --schedules 100000
+python tests/simulation.py --schedules 1000000
+python tests/simulation.py --schedules 10000 --scheduler
+python tests/simulation.py --released --only "missed step"
 """
 
 import argparse
+import gc
 import logging
-import random
-from collections import Counter, deque
+import time
+from collections import Counter
 from contextlib import suppress
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
+from released_vote import ReleasedRank
+from simulated_ranks import EXPERTS, RANK_FAULTS, Engine, VotingRank, World
 
-from eplb.core._errors import SchedulerError, TransferError
-from eplb.core._layout import contiguous_layout, keep_slots
+from eplb.core import SchedulerError, keep_slots
 from eplb.planner import Plan
 from eplb.scheduler._job import Job
-from eplb.wire._protocol import Fault, Report
-from eplb.worker.agree._migration import Migration
-from eplb.worker.agree._vote import Vote
-
-WAKE = object()
-
-
-class ViolationError(AssertionError):
-    pass
+from eplb.wire import Fault, Report, TaskType, plan_id
+from eplb.worker.agree import _migration
 
 
 class RestlessPlanner:
@@ -34,220 +30,127 @@ class RestlessPlanner:
 
     min_gain, move_cost = 0.001, 0.0
 
-    def __init__(self, rng, ranks, slots, *_, **__):
-        self._rng = rng
+    def __init__(self, world, *_, **__):
+        self._world = world
 
     def __deepcopy__(self, memo):
         return self
 
-    def plan(self, load, current, total):
-        experts = load.shape[-1]
-        order = np.array(self._rng.sample(range(experts), experts))
-        layout = keep_slots(current, order[contiguous_layout(len(current), experts, *current.shape[1:])])
+    def plan(self, load, current, **_):
+        layout = keep_slots(current, self._world.pick(self._world.layouts))
         # No gain makes it a plan that must be sent, whatever the back-off says.
         return Plan(layout, current, int((layout != current).sum()), 0.5, 0.5, None, 1.0)
 
 
-class Rank:
-    """A rank's two threads, and a pool and slots that hold expert ids in place of weights."""
+class ScheduledWorld(World):
+    """With the real `Job`, behind a network that loses, repeats and delays."""
 
-    expert_bytes = 1
+    passes_with_faults = 30
+    faults = {fault: rate / 5 for fault, rate in RANK_FAULTS.items()} | {
+        "loss": 0.2,
+        "repeat": 0.3,
+        "delay": 0.6,
+        "command": 0.06,
+        "scheduler restart": 0.05,
+        "engine restart": 0.01,
+        "dead daemon thread": 0.01,
+    }
 
-    def __init__(self, world, index):
-        self.world, self.index = world, index
-        self.capacity, self.hosts = world.capacity, world.hosts
-        self.slots, self.pool = world.start[:, index].copy(), None
-        self.inbox = deque()
-        self.migration = Migration(world.start, world.experts, index, self, partial(self.inbox.append, WAKE))
-        self.vote = Vote(self.migration, self.reduce, world.vote_every, print)
-        self.ballots = 0
-        self.dead = False
-
-    def reduce(self, values):
-        if self.world.without_plan_id:
-            values = (bool(values[0]), -bool(values[0]), *values[2:])
-        self.ballots += 1
-        step, box = self.world.ballots.setdefault(self.ballots, (self.vote.steps, []))
-        self.world.check(step == self.vote.steps, "ranks voted at different steps")
-        box.append(values)
-        return lambda: [min(column) for column in zip(*box, strict=True)]
-
-    def forward(self):
-        """One step, unless it would wait: for the last verdict, or for other ranks in the engine's own collectives."""
-        world, step = self.world, self.vote.steps
-        if any(rank.vote.steps < step for rank in world.ranks):
-            return
-        layout = self.migration.live.layout
-        world.check(
-            world.served.setdefault(step, layout.tobytes()) == layout.tobytes(), "ranks serve different layouts"
-        )
-        world.check(self.slots.tobytes() == layout[:, self.index].tobytes(), "slots differ from the layout")
-        self.vote.step()
-        if self.vote.steps % world.interval == 0:
-            self.inbox.append((self.vote.steps // world.interval, self.migration.live))
-
-    def daemon(self):
-        if self.dead or not self.inbox:
-            return
-        item = self.inbox.popleft()
-        if isinstance(item, tuple):
-            self.world.send(partial(self.world.upload, self.report(*item)))
-        elif item is not WAKE:
-            self.migration.propose(item.data["base_version"], item.data["layout"])
-        with suppress(TransferError):
-            self.migration.advance()
-
-    def report(self, window, live):
-        load = self.world.load
-        pending = self.migration.pending_since(live)
-        shared = (self.index, self.world.instance, window, 1, load[0], load, live.layout, live.version)
-        return Report(*shared, pending_plan=pending, last_plan=live.last_plan)
-
-    def stage(self, commit):
-        self.pool = None
-        self._copy(None if self.hosts else commit)
-
-    def exchange(self, commit):
-        for move in commit.arriving:
-            held = self.world.ranks[move.sender].slots[move.layer]
-            self.world.check(move.expert in held, "an expert was asked of a rank that lacks it")
-
-    def receive(self, commit):
-        self._copy(commit)
-
-    def _copy(self, commit):
-        # The forward threads go on while a copy is under way.
-        for _ in range(self.world.rng.randrange(3)):
-            self.world.rng.choice(self.world.ranks).forward()
-        if self.world.strikes("failed copy"):
-            raise TransferError("copy failed")
-        self.pool = commit and [move.expert for move in commit.arriving]
-
-    def apply(self, commit):
-        self.world.check(self.pool is not None, "a commit used a pool that was not ready")
-        self.world.check(all(len(set(row.flat)) == self.world.experts for row in commit.layout), "an expert was lost")
-        for move, expert in zip(commit.arriving, self.pool, strict=True):
-            self.slots[move.layer, move.slot] = expert
-        self.pool = None
-        self.world.counts["commits"] += self.index == 0
-
-
-class World:
-    def __init__(self, seed, without_plan_id=False):
-        self.seed, self.without_plan_id = seed, without_plan_id
-        self.rng = rng = random.Random(seed)
-        size, layers, self.experts = rng.randint(2, 4), rng.randint(1, 2), rng.randint(5, 8)
-        self.start = contiguous_layout(layers, self.experts, size, -(-self.experts // size) + rng.randint(0, 1))
-        self.load = np.ones((1, layers, self.experts))
-        self.hosts = rng.choice([None, None, [0] * size])
-        self.capacity = rng.choice([2, 8] if self.hosts else [1, 2, 8])
-        self.interval, self.vote_every = rng.randint(2, 5), rng.randint(1, 3)
-        most = {"loss": 0.2, "repeat": 0.3, "delay": 0.6, "failed copy": 0.15, "command": 0.02}
-        most |= {"scheduler restart": 0.03, "engine restart": 0.002, "dead daemon thread": 0.002}
-        self.rates = {fault: rng.choice([0, rate / 2, rate]) for fault, rate in most.items()}
-        self.counts, self.wire, self.now, self.instance = Counter(), [], 0.0, 0
-        self.ranks = []
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.interval, self.instance, self.load = self.pick((3, 4, 6)), 1, np.ones((1, 1, EXPERTS))
         self.start_scheduler()
-        self.start_engine(size)
-
-    def check(self, holds, otherwise):
-        if not holds:
-            raise ViolationError(f"seed {self.seed}: {otherwise}")
-
-    def strikes(self, fault):
-        struck = self.rng.random() < self.rates.get(fault, 0)
-        self.counts[fault] += struck
-        return struck
-
-    def start_engine(self, size):
-        """What the last engine left on the wire stays there."""
-        self.instance += 1
-        self.ballots, self.served = {}, {}
-        self.ranks = [Rank(self, index) for index in range(size)]
-        self.connect()
 
     def start_scheduler(self):
-        self.job = Job(make_planner=partial(RestlessPlanner, self.rng))
+        self.job = Job(make_planner=partial(RestlessPlanner, self))
         self.connect()
 
     def connect(self):
-        for rank in self.ranks:
-            self.job.state.roster.join(rank.index, len(self.ranks), self.now)
+        for rank in self.engine.ranks:
+            self.job.state.roster.join(rank.index, self.engine.size, self.now)
 
-    def send(self, arrive):
-        if not self.strikes("loss"):
-            self.wire += [arrive] * (1 + self.strikes("repeat"))
+    def send(self, rank, arrive, message):
+        for _ in range(0 if self.strikes("loss") else 1 + self.strikes("repeat")):
+            self.after(self.random() * (0.2 if self.strikes("delay") else 0.005), rank, arrive, message)
 
-    def deliver(self):
-        if self.wire:
-            self.wire.pop(self.rng.randrange(len(self.wire)) if self.strikes("delay") else 0)()
+    def after_step(self, rank):
+        if rank.steps % self.interval == 0:
+            live, load = rank.migration.live, self.load
+            shared = (rank.index, self.instance, rank.steps // self.interval, 1, load[0], load, live.layout)
+            report = Report(*shared, live.version, pending_plan=rank.migration.pending_plan, last_plan=live.last_plan)
+            self.send(rank, self.upload, report)
 
     def upload(self, message):
         self.job.receive(message.rank, message, self.now)
         self.job.decide(self.now)
         decision = self.job.state.decision
-        self.check(not decision or decision.kind != "error" or "stopped balancing" in decision.reason, decision)
+        if decision and decision.kind == "error" and "stopped balancing" not in decision.reason:
+            self.fail(decision)
         self.broadcast()
 
     def broadcast(self):
         while self.job.outbox:
             plan = self.job.outbox.pop(0)
-            for index in range(len(self.ranks)):
-                self.send(lambda index=index, plan=plan: self.ranks[index].inbox.append(plan))
+            for rank in self.engine.ranks if plan.task_type is TaskType.UPDATE_LAYOUT else ():
+                self.send(rank, rank.daemon, (plan.data["base_version"], plan.data["layout"]))
                 if self.strikes("scheduler restart"):
                     return self.start_scheduler()
 
-    def turn(self):
-        rng = self.rng
-        self.now += 0.02
-        rng.choice(self.ranks).forward()
-        for _ in range(rng.randrange(4)):
-            rng.choice(self.ranks).daemon()
-        for _ in range(rng.randrange(3)):
-            self.deliver()
+    def after_pass(self):
         if self.strikes("scheduler restart"):
             self.start_scheduler()
         if self.strikes("command"):
             with suppress(SchedulerError):
-                rng.choice([Job.rebalance, Job.rebalance, Job.rollback, Job.pause, Job.resume])(self.job, self.now)
+                self.pick([Job.rebalance, Job.rebalance, Job.rollback, Job.pause, Job.resume])(self.job, self.now)
             self.broadcast()
         if self.strikes("dead daemon thread"):
-            rank = rng.choice(self.ranks)
-            rank.dead = True
+            rank, self.engine.stopped = self.pick(self.engine.ranks), True
             rank.migration.stop()
-            self.send(partial(self.upload, Fault(rank.index, "dead")))
+            self.send(rank, self.upload, Fault(rank.index, "dead"))
         if self.strikes("engine restart"):
-            self.start_engine(len(self.ranks))
+            self.instance += 1
+            self.engine = Engine(self, self.rank_class, self.engine.size)
+            self.connect()
 
-    def run(self, turns=120):
-        for _ in range(turns):
-            self.turn()
-        if self.counts["dead daemon thread"]:
-            return self.counts
-        self.rates = {}
+    def end_faults(self):
+        super().end_faults()
         self.job.resume(self.now)
-        plans = self.ranks[0].migration.live.plans_committed
-        for _ in range(5000):
-            self.turn()
-            if all(rank.migration.live.plans_committed > plans for rank in self.ranks):
-                return self.counts
-        self.check(False, f"balancing did not resume after the faults: {self.job.state.decision}")
 
 
-def simulate(seeds, without_plan_id=False):
+def simulate(seeds, world=World, recovery_every=1, **options):
     """Raises ViolationError at the first broken promise; returns how often each thing happened."""
+    counts, digests = Counter(), {}
+
+    def remembered_id(version, layout):
+        key = version, layout.shape, layout.tobytes()
+        return digests.get(key) or digests.setdefault(key, plan_id(version, layout))
+
     logging.disable()
     try:
-        return sum((World(seed, without_plan_id).run() for seed in seeds), Counter())
+        # Both are pure, have tests of their own, and would take most of the time.
+        with patch.multiple(_migration, plan_id=remembered_id, check_target=lambda layout, *_: layout):
+            for seed in seeds:
+                world(seed, counts, **options).run(recovery=seed % recovery_every == 0)
     finally:
         logging.disable(logging.NOTSET)
+    return counts
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--schedules", type=int, default=100_000)
     parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--without-plan-id", action="store_true", help="break the vote, to see the check fail")
+    parser.add_argument("--scheduler", action="store_true", help="with the scheduler and its faults; slower")
+    parser.add_argument("--released", action="store_true", help="the first release's vote, to see the check fail")
+    parser.add_argument("--only", choices=RANK_FAULTS, help="one kind of fault")
+    parser.add_argument("--recovery-every", type=int, default=100, help="schedules per check that balancing resumes")
     args = parser.parse_args()
-    counts = simulate(range(args.first_seed, args.first_seed + args.schedules), args.without_plan_id)
-    print(f"{args.schedules} schedules kept every promise:", dict(counts))
+    gc.freeze()  # or each collection walks all of torch
+    gc.set_threshold(20_000)
+    world, rank_class = ScheduledWorld if args.scheduler else World, ReleasedRank if args.released else VotingRank
+    total, began, end = Counter(), time.process_time(), args.first_seed + args.schedules
+    for first in range(args.first_seed, end, 50_000):
+        seeds = range(first, min(first + 50_000, end))
+        total += simulate(seeds, world, args.recovery_every, rank_class=rank_class, only=args.only)
+        done, seconds = seeds.stop - args.first_seed, time.process_time() - began
+        print(f"{done} schedules kept every promise, in {seconds:.0f} CPU-seconds: {dict(total)}", flush=True)

@@ -2,10 +2,8 @@
 
 import logging
 import os
-import queue
 import secrets
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -14,17 +12,18 @@ from numpy.typing import ArrayLike
 from torch import nn
 
 from eplb.core import InvalidArgumentError, check_choice, check_layout
-from eplb.wire import MODES, plan_id, resolve_key
+from eplb.wire import MODES, plan_id
 from eplb.worker._balancer import Balancer
 from eplb.worker._device import Device, resolve_device
 from eplb.worker._engine import Engine
-from eplb.worker._link import Link
+from eplb.worker._regroup import check_can_regroup, gather_pasts, refill
 from eplb.worker._selftest import run_self_test
+from eplb.worker._settings import AttachOptions
 from eplb.worker._slots import REPLICA_RULES, Slots, widths_of
-from eplb.worker.agree import Membership, check_target
+from eplb.worker.agree import Live, Membership, check_target
 from eplb.worker.move import SOURCES, copy_slots, make_staging, without_twins
 from eplb.worker.native import NativeEngine
-from eplb.worker.record import CountWindows, Identity, Reporter
+from eplb.worker.record import Identity
 
 log = logging.getLogger("eplb.worker")
 
@@ -84,6 +83,7 @@ def job_and_tls(job: str | None, tls_ca: str | None) -> tuple[str, str | None]:
 
 def _make_ready(slots: Slots, layout: np.ndarray) -> np.ndarray:
     """Bring the slots into a state from which they can be moved. Returns their layout."""
+    slots.agree_on_dispatch()
     slots.match_replicas(layout)
     layout, copies = without_twins(layout, slots.engine.num_experts)
     if copies:
@@ -113,14 +113,17 @@ def attach(
     timeout: float = 120.0,
     layout: ArrayLike | None = None,
     replicas: str | None = None,
+    transfer_group: Any = None,
 ) -> Balancer:
     """Start balancing `model`. Every rank of the expert-parallel `group` calls it, once the weights are final.
+
+    A rank that joins a running job calls it while the others call `Balancer.regroup`, and is filled by them.
 
     model          a module whose MoE layers have eplb's dispatcher and collector, or an `Engine`
     scheduler      "host:port". It, `auth_key`, `job` and `tls_ca` default to EPLB_SCHEDULER, EPLB_AUTH_KEY, EPLB_JOB
                    and EPLB_TLS_CA. A scheduler that is not up yet is waited for in the background.
     interval       steps per report
-    vote_every     steps per vote while no plan is pending; at most `interval`
+    vote_every     steps between two comparisons of the ranks' step counts; at most `interval`
     source         "host": a copy of all experts that a host's ranks share; "peer": the ranks that hold them
     staging_bytes  device memory for experts on their way in; 256 MiB at most by default
     checksum       verify moved bytes before each commit
@@ -130,75 +133,59 @@ def attach(
     layout         `[layers, ranks, slots]` to move to before this call returns
     replicas       if two copies of an expert differ: "refuse", "warn" (the default for a module), or "fill" from
                    the first holder
+    transfer_group with source="peer": a device group of the same ranks, made for this alone. Experts then go from
+                   device to device between two passes, not through host memory
     """
     if not (isinstance(timeout, int | float) and 0 < timeout <= 1e6):
         raise InvalidArgumentError(f"timeout is {timeout!r}; expected seconds, above 0 and at most a million.")
     membership = Membership(group, timeout)
-    counts = {"interval": interval, "vote_every": vote_every, "nodes": nodes, "groups": groups}
-    scheduler = scheduler or os.environ.get("EPLB_SCHEDULER")
     job, tls_ca = job_and_tls(job, tls_ca)
-    inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+    address = scheduler or os.environ.get("EPLB_SCHEDULER")
+    settings = AttachOptions(address, auth_key, job, tls_ca, interval, vote_every, source, checksum, nodes, groups)
+    pasts = gather_pasts(membership, None)
+    joining = any(pasts)  # the other ranks are in regroup()
 
     def inspect() -> tuple[Slots, np.ndarray, np.ndarray | None]:
         engine = _engine_of(model, membership)
         live, place = _check_engine(engine, membership.size)
         if self_test is not None and not callable(self_test):
             raise InvalidArgumentError(f"self_test is {self_test!r}; expected a function that runs the model once.")
+        # A newcomer takes the number of nodes from the others.
+        counts = {"interval": interval, "vote_every": vote_every, "nodes": 1 if joining else nodes, "groups": groups}
         sizes = {} if staging_bytes is None else {"staging_bytes": staging_bytes}
         _check_options(counts | sizes, engine.num_experts, membership.size)
         rule = replicas or ("warn" if isinstance(engine, NativeEngine) else "refuse")
         check_choice("source", source, SOURCES)
         check_choice("replicas", rule, REPLICA_RULES)
+        settings.check_link()
         device = Device(place)
-        slots = Slots(engine, membership, device, make_staging(source, engine, device, staging_bytes, checksum), rule)
-        return slots, live, None if layout is None else slots.check_layout(layout)
+        staging = make_staging(source, engine, device, staging_bytes, checksum, transfer_group)
+        slots = Slots(engine, membership, device, staging, rule)
+        if joining:
+            check_can_regroup(engine)
+        return slots, live, None if layout is None or joining else slots.check_layout(layout)
 
-    def connect() -> Link | None:
-        if not scheduler:
-            log.warning("no scheduler was given and EPLB_SCHEDULER is not set, so no plan will come")
-            return None
-        rank, ranks = membership.rank, membership.size
-        link = Link(scheduler, resolve_key(auth_key), rank=rank, ranks=ranks, deliver=inbox.put, job=job, tls_ca=tls_ca)
-        undo.callback(link.close)
-        return link
-
-    with ExitStack() as undo:
-        slots, live, wanted = membership.together(inspect)
-        link = membership.together(connect)
-        engine, staging = slots.engine, slots.staging
+    slots, live, wanted = membership.together(inspect)
+    member = secrets.randbits(62)
+    if joining:
+        start, identity = refill(slots, settings, pasts, Live(live), member)
+    else:
         membership.check_same(
             {
-                **counts,
-                "job": job,
-                "source": source,
-                "checksum": checksum,
+                **settings.shared(slots),
+                "nodes": nodes,
                 "self_test": self_test is not None,
-                "replicas": slots.replicas,
-                "mode": engine.mode,
-                "can_drain": engine.can_drain,
-                "the number of MoE layers": len(live),
-                **{f"the tensors of layer {i}": form.description for i, form in enumerate(staging.formats)},
                 "the layout's digest": plan_id(0, live),
                 "the digest of the layout to move to": None if wanted is None else plan_id(0, wanted),
-                "the experts that fit the staging pool": staging.capacity,
             }
         )
         live = _make_ready(slots, live)
         if self_test is not None:
             run_self_test(slots, live, self_test)
-        if wanted is not None:
-            live = slots.migrate(live, wanted)
-        staging.bytes_moved = 0
-        identity = Identity(membership.rank, membership.gather(secrets.randbits(62))[0], nodes, groups)
-        balancer = Balancer(
-            slots=slots,
-            layout=live,
-            reporter=Reporter(CountWindows(engine, slots.device, interval), engine, staging, identity),
-            inbox=inbox,
-            link=link,
-            vote_every=min(vote_every, interval),
-        )
-        if isinstance(engine, NativeEngine):
-            engine.belong_to(balancer.lifecycle)
-        undo.pop_all()
+        start = Live(live if wanted is None else slots.migrate(live, wanted))
+        slots.staging.bytes_moved = 0
+        identity = Identity(membership.rank, membership.gather(secrets.randbits(62))[0], nodes, groups, 0, member)
+    balancer = Balancer(slots, settings, start, identity)
+    if isinstance(slots.engine, NativeEngine):
+        slots.engine.belong_to(balancer.lifecycle)
     return balancer

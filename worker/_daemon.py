@@ -9,12 +9,14 @@ from typing import Any
 from eplb.core import EplbError, InvalidArgumentError
 from eplb.wire import Fault, Report, TaskPayload, TaskType
 from eplb.worker.agree import Migration
-from eplb.worker.record import CountBuffer, Reporter
+from eplb.worker.record import Reporter
 
 log = logging.getLogger("eplb.worker")
 
 # Carries no instruction; the thread only looks whether there is something to stage.
 WAKE = object()
+# The link has a new session, perhaps with another scheduler.
+RECONNECTED = object()
 
 
 def means_stop(instruction: object) -> bool:
@@ -22,25 +24,31 @@ def means_stop(instruction: object) -> bool:
 
 
 class DaemonThread:
-    def __init__(self, migration: Migration, reporter: Reporter, rank: int, upload_queue: Any) -> None:
-        """Without an `upload_queue` nothing is sent."""
-        self._migration, self._reporter, self._windows, self._rank = migration, reporter, reporter.windows, rank
-        self.upload_queue = upload_queue
+    def __init__(self, migration: Migration, reporter: Reporter, upload_queue: Any, staged: Callable[[], None]) -> None:
+        self.work_for(migration, reporter, upload_queue, staged)
         # Held while the thread uses the device, so that holding it keeps the thread still.
         self.gate = threading.Lock()
         self.last_error = ""
         self.stop_reason = ""
         self.failed = False
         self._unreported = ""
-        self._skipped = 0
+        self.hindrance = ""  # why nothing can be committed for now; every report says so
+
+    def work_for(self, migration: Migration, reporter: Reporter, upload_queue: Any, staged: Callable[[], None]) -> None:
+        """Without an `upload_queue` nothing is sent. `staged` is called whenever the migration may have changed."""
+        self._migration, self._reporter, self._rank = migration, reporter, reporter.identity.rank
+        self.upload_queue, self._staged, self._skipped = upload_queue, staged, 0
 
     def run(self, instruction_queue: Any) -> None:
         try:
             while not means_stop(instruction := instruction_queue.get()):
                 with self.gate:
-                    if instruction is not WAKE:
+                    if instruction is RECONNECTED:
+                        self._migration.forget_limited_plan()
+                    elif instruction is not WAKE:
                         self._attempt("an instruction", lambda: self._handle(instruction))
                     self._attempt("staging", self._migration.advance)
+                    self._staged()
         except BaseException as error:
             self.give_up(f"its daemon thread failed: {error!r}")
         else:
@@ -49,22 +57,29 @@ class DaemonThread:
     def give_up(self, reason: str, level: int = logging.ERROR) -> None:
         """Serve the live layout from now on, and say so. Safe on any thread."""
         self._migration.stop()
+        self._staged()
         if self.stop_reason:
             return
         self.stop_reason = reason
         log.log(level, "rank %d keeps its layout and no longer balances: %s", self._rank, reason)
         if level >= logging.ERROR:
             self.failed, self.last_error = True, reason
-            self._upload(Fault(self._rank, reason))
+            self.report_standing()
+
+    def report_standing(self) -> None:
+        """Send the layout when no windows go out, so that the scheduler can name a split. Safe on any thread."""
+        self._upload(replace(self._reporter.standing(self._migration.live), error=self.hindrance[:500]))
+        if self.failed:
+            self._upload(Fault(self._rank, self.stop_reason))
 
     def _attempt(self, what: str, action: Callable[[], None]) -> None:
         try:
             action()
         except Exception as error:
             expected = isinstance(error, EplbError)
-            self._complain(f"{what} failed: {error if expected else repr(error)}", traceback=not expected)
+            self.complain(f"{what} failed: {error if expected else repr(error)}", traceback=not expected)
 
-    def _complain(self, problem: str, traceback: bool = False) -> None:
+    def complain(self, problem: str, traceback: bool = False) -> None:
         log.warning("rank %d: %s", self._rank, problem, exc_info=traceback)
         self.last_error = self._unreported = problem[:500]
 
@@ -72,22 +87,20 @@ class DaemonThread:
         if isinstance(instruction, TaskPayload) and instruction.task_type in TASK_DISPATCHER:
             TASK_DISPATCHER[instruction.task_type](self, instruction)
         else:
-            self._complain(f"skipped an unknown instruction: {instruction!r:.100}")
+            self.complain(f"skipped an unknown instruction: {instruction!r:.100}")
 
     def profile(self, instruction: TaskPayload) -> None:
-        """Report the window that the forward thread closed or, when asked from outside, the open one so far."""
-        window, live = instruction.data.get("window"), instruction.data.get("live")
-        if not isinstance(window, CountBuffer) or live is None:
-            window, live = self._windows.so_far(), self._migration.live
-        report = self._reporter.report(window, live)
-        if self.stop_reason:
+        """Take a block of steps from the forward thread, or a question from outside, and report if that is due."""
+        report = self._reporter.answer(instruction.data, self._migration.live)
+        if report is None or self.stop_reason:
             return
-        if self._windows.skipped > self._skipped:
-            self._skipped = self._windows.skipped
-            self._complain(f"its daemon thread is slower than the windows; {self._skipped} went unreported so far")
-        error, self._unreported = self._unreported, ""
+        if (skipped := self._reporter.windows.skipped) > self._skipped:
+            self._skipped = skipped
+            self.complain(f"its daemon thread is slower than the windows; {skipped} went unreported so far")
+        error, self._unreported = self._unreported or self.hindrance[:500], ""
         # A plan that completed after the window closed was still pending then.
-        self._upload(replace(report, pending_plan=self._migration.pending_since(live), error=error))
+        pending = self._migration.pending_since(instruction.data.get("live") or self._migration.live)
+        self._upload(replace(report, pending_plan=pending, error=error))
 
     def update_layout(self, instruction: TaskPayload) -> None:
         data = instruction.data

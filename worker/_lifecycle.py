@@ -10,8 +10,7 @@ class State(enum.Enum):
     RUNNING = enum.auto()
     PAUSED = enum.auto()  # and the weights stay as they are
     RELOADING = enum.auto()  # paused, and the weights may change
-    CLOSED = enum.auto()  # its threads have ended, but step() still answers the other ranks' votes
-    RETIRED = enum.auto()  # a reload or another balancer has taken the slots, so step() does nothing
+    CLOSED = enum.auto()  # its threads have ended, and step() does nothing
 
 
 class Lifecycle:
@@ -27,11 +26,7 @@ class Lifecycle:
 
     @property
     def closed(self) -> bool:
-        return self.state in (State.CLOSED, State.RETIRED)
-
-    @property
-    def takes_steps(self) -> bool:
-        return self.state is State.RUNNING or self.state is State.CLOSED
+        return self.state is State.CLOSED
 
     def pause(self, weights_change: bool) -> None:
         self._before_pause, self.state = self.state, State.RELOADING if weights_change else State.PAUSED
@@ -40,17 +35,14 @@ class Lifecycle:
         self.state = self._before_pause
 
     def close(self) -> None:
-        if not self.closed:
-            self.state = State.CLOSED
+        self.state = State.CLOSED
 
     def retire(self) -> bool:
-        """Give up the slots for good, if closed. A reload and a new attach call it, which all ranks do together."""
-        if self.closed:
-            self.state = State.RETIRED
+        """Whether another balancer may take the slots."""
         return self.closed
 
     def allow_reload(self) -> None:
         if self.paused:
             self.state = State.RELOADING
-        elif not self.retire():
+        elif not self.closed:
             raise InvalidArgumentError("a move could undo this reload. Reload inside `with balancer.paused():`.")

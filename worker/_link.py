@@ -32,14 +32,18 @@ class Link:
         deliver: Callable[[object], None],
         job: str = "default",
         tls_ca: str | None = None,
+        instance: int = 0,
+        epoch: int = 0,
+        reconnected: Callable[[], None] = lambda: None,
     ) -> None:
         self._manager = ScheduleManager(address, auth_key, job=job, tls_ca=tls_ca)
-        self._rank, self._ranks, self._deliver = rank, ranks, deliver
+        self._rank, self._deliver = rank, deliver
+        self._seat, self._reconnected = (rank, ranks, instance, epoch), reconnected
         self._changed = threading.Condition()
         self._closed = threading.Event()
         self._session: Session | None = None
-        self._newest: dict[type, Report | Fault] = {}
-        self._unsent: dict[type, Report | Fault] = {}
+        self._newest: dict[tuple[type, str], Report | Fault] = {}
+        self._unsent: dict[tuple[type, str], Report | Fault] = {}
         self.last_error = ""
         try:
             self._connect()
@@ -62,10 +66,13 @@ class Link:
     def put(self, message: Report | Fault) -> None:
         """Queue `message` in place of an unsent one of its kind. Its arrays must not change afterwards."""
         with self._changed:
-            dropped = self._unsent.get(Report)
+            # Taken out first, so that the dictionaries keep the order in which the messages came.
+            kind = type(message), message.part if isinstance(message, Report) else ""
+            dropped = self._unsent.pop(kind, None)
+            self._newest.pop(kind, None)
             if isinstance(message, Report) and isinstance(dropped, Report) and dropped.error and not message.error:
                 message = replace(message, error=dropped.error)
-            self._newest[type(message)] = self._unsent[type(message)] = message
+            self._newest[kind] = self._unsent[kind] = message
             self._changed.notify()
 
     def close(self) -> None:
@@ -80,7 +87,9 @@ class Link:
                 self._session.close()
 
     def _connect(self) -> Session:
-        session = self._manager.claim(self._rank, self._ranks)
+        session = self._manager.claim(*self._seat)
+        if self._session:
+            self._reconnected()
         with self._changed:
             self._session = session
             # The scheduler may be a new one, which knows nothing yet.
@@ -124,7 +133,7 @@ class Link:
                     if self._closed.is_set():
                         return
                     continue
-                _, message = self._unsent.popitem()
+                message = self._unsent.pop(next(iter(self._unsent)))
             try:
                 if refusal := session.call("uploads", "put", message):
                     self._complain(f"the scheduler does not use this rank's reports: {refusal}")

@@ -29,26 +29,13 @@ def _differs(before: torch.Tensor, after: torch.Tensor) -> bool:
     return bool((before - after).abs().max() > allowed * before.abs().max())
 
 
-def _reorder(slots: Slots, live: np.ndarray, wanted: np.ndarray) -> None:
-    """Put the experts that a rank holds back into their old slots; a small pool can leave them in others."""
-    rank = slots.membership.rank
-    for layer in np.flatnonzero((live != wanted)[:, rank].any(1)).tolist():
-        held = live[layer, rank].tolist()
-        sources = {slot: held.index(expert) for slot, expert in enumerate(wanted[layer, rank].tolist()) if expert >= 0}
-        with torch.inference_mode():
-            for part in slots.engine.weights(layer).values():
-                for slot, contents in [(slot, part[source].clone()) for slot, source in sources.items()]:
-                    part[slot].copy_(contents)
-    slots.write_tables(wanted)
-
-
 def run_self_test(slots: Slots, start: np.ndarray, probe: Callable[[], object]) -> None:
     """Hand each rank's experts to the next rank and back, and compare the outputs meanwhile."""
     membership = slots.membership
     before = membership.together(lambda: _outputs(slots, probe))
     shifted = slots.migrate(start, np.roll(start, 1, axis=1))
     after = membership.together(lambda: _outputs(slots, probe))
-    _reorder(slots, slots.migrate(shifted, start), start)
+    slots.rearrange(shifted, start)
     # In the order of the calls, since every layer after a wrong one differs too.
     wrong = np.any(membership.gather([_differs(output, after[name]) for name, output in before.items()]), axis=0)
     if wrong.any():

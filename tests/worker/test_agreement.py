@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from thread_ranks import Engine, on_ranks, same_sets, wait_until
 
-from eplb.wire._protocol import Fault
 from eplb.worker.agree import _migration
 
 
@@ -55,7 +54,7 @@ def test_plan_lost_on_one_rank_is_dropped_with_a_reason(monkeypatch):
             if engine.rank:
                 engine.send(engine.plan(1))
                 engine.wait_staged()
-            while not balancer._membership.gather(balancer.status()["last_error"])[1]:
+            while not balancer._slots.membership.gather(balancer.status()["last_error"])[1]:
                 engine.serve(1)
             return balancer.status()
 
@@ -116,19 +115,3 @@ def test_bytes_per_step_are_capped():
         assert (np.subtract(moved[5:], moved[:-5]) <= 1).all()
 
     on_ranks(2, body)
-
-
-def test_a_rank_that_stops_voting_ends_balancing_but_not_serving():
-    def body(group):
-        engine = Engine(group, layers=1)
-        with engine.attach(timeout=3) as balancer:
-            for _ in range(6):
-                engine()
-                if engine.rank == 0:
-                    balancer.step()
-            return balancer.status(), list(engine.uploads.queue)
-
-    (status, uploads), _ = on_ranks(2, body)
-    assert (status["state"], status["steps"], status["version"]) == ("stopped", 6, 0)
-    assert isinstance(uploads[0], Fault)
-    assert "the vote failed" in uploads[0].reason

@@ -71,14 +71,16 @@ def test_a_failed_daemon_thread_says_why_and_no_rank_commits():
         engine = Engine(group)
         with engine.attach() as balancer:
             if engine.rank:
-                balancer._migration._advance = die
+                balancer._term.migration._advance = die
             engine.send(engine.plan(1))
-            wait_until(lambda: balancer._migration._commit or not engine.uploads.empty())
+            wait_until(lambda: balancer._term.migration._commit or engine.uploads.qsize() == 2)
             engine.serve(10)
             assert balancer.status()["version"] == 0
             return list(engine.uploads.queue)
 
-    assert on_ranks(2, body)[1] == [Fault(1, "its daemon thread failed: SystemExit('broken')")]
+    standing, fault = on_ranks(2, body)[1]
+    assert (standing.part, standing.version) == ("standing", 0)
+    assert fault == Fault(1, "its daemon thread failed: SystemExit('broken')")
 
 
 def test_a_stuck_daemon_thread_neither_blocks_steps_nor_piles_up_work():
@@ -112,7 +114,7 @@ def test_the_pool_door_balances_through_a_real_scheduler():
         thread.join(60)
         assert not thread.is_alive()
         assert not np.array_equal(engine.layout, start)
-        assert not balancer._link.connected
+        assert not balancer._term.link.connected
         assert balancer._staging._store is None
 
     with start_scheduler() as scheduler:

@@ -116,16 +116,19 @@ def test_a_closed_balancer_neither_undoes_a_reload_nor_takes_the_next_ones_count
     on_ranks(2, body)
 
 
-def test_a_rank_that_closes_early_honours_its_last_vote():
+def test_a_rank_may_close_before_the_others_and_stop_stepping():
     def body(group):
         engine = Engine(group)
-        with engine.attach(vote_every=1) as balancer:
+        with engine.attach() as balancer:
             engine.send(engine.plan(1))
             engine.wait_staged()
-            engine.serve(1)
+            engine.meet()
             if engine.rank:
                 balancer.close()
-            engine.serve(4)
+            for _ in range(6):
+                engine()
+                if not engine.rank:
+                    balancer.step()
             return balancer.status()["version"]
 
-    assert on_ranks(2, body) == [1, 1]
+    assert on_ranks(2, body) == [0, 0]

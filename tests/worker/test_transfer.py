@@ -109,7 +109,7 @@ def test_damaged_bytes_are_never_committed_and_the_next_plan_is(source):
             if engine.rank:
                 staging._verify = damage_once
             engine.send(engine.plan(1))
-            while "wrong checksum" not in balancer._membership.gather(balancer.status()["last_error"])[1]:
+            while "wrong checksum" not in balancer._slots.membership.gather(balancer.status()["last_error"])[1]:
                 engine.serve(1)
             assert balancer.status()["version"] == 0
             engine.send(engine.plan(1))

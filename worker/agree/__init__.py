@@ -3,6 +3,17 @@
 from eplb.worker.agree._commits import check_target
 from eplb.worker.agree._membership import Membership, rank_and_size
 from eplb.worker.agree._migration import Commit, Live, Migration
-from eplb.worker.agree._vote import Vote
+from eplb.worker.agree._refill import Refill, plan_refill
+from eplb.worker.agree._voter import Voter
 
-__all__ = ["Commit", "Live", "Membership", "Migration", "Vote", "check_target", "rank_and_size"]
+__all__ = [
+    "Commit",
+    "Live",
+    "Membership",
+    "Migration",
+    "Refill",
+    "Voter",
+    "check_target",
+    "plan_refill",
+    "rank_and_size",
+]

@@ -2,7 +2,8 @@
 
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -35,14 +36,14 @@ def _store_of(group: Any) -> Any:
     return dist.distributed_c10d._get_process_group_store(group)  # noqa: SLF001  torch 2.6
 
 
-def _meet(store: Any, size: int, timeout: float) -> int:
+def _meet(store: Any, size: int, timeout: float, first: int = 0) -> int:
     """The number of a meeting that all members came to.
 
     The store numbers the meetings and holds each one's outcome, written once. So a rank that came in vain, or not
     at all, is in step with the others at the next one.
     """
     deadline = time.monotonic() + timeout
-    for epoch in itertools.count():
+    for epoch in itertools.count(first):
         outcome = f"{epoch}/outcome"
         if store.check([outcome]):
             continue
@@ -67,36 +68,51 @@ class Membership:
     def __init__(self, group: Any, timeout: float) -> None:
         self.engine_group, self.timeout = group, timeout
         self.rank, self.size = rank_and_size(group)
+        self._meeting, self._broken, self._breaks_mended = -1, False, 0
         shared = dist.PrefixStore("eplb", _store_of(group))
         try:
             self.epoch = _meet(shared, self.size, timeout)
             self.store = dist.PrefixStore(str(self.epoch), shared)
-            self.gloo = self.new_gloo("votes")
+            self.gloo = self.new_gloo("meetings")
         except RuntimeError as error:
-            raise TransferError(f"rank {self.rank} waited in vain for the others to attach: {error}") from error
-        self._min = dist.AllreduceOptions()
-        self._min.reduceOp = dist.ReduceOp(dist.ReduceOp.MIN)
+            raise TransferError(
+                f"rank {self.rank} waited in vain for the others to attach or regroup: {error}"
+            ) from error
 
     def new_gloo(self, name: str) -> Any:
         """Another gloo group of these ranks, for traffic that must not queue behind the first's."""
-        store = dist.PrefixStore(name, self.store)
+        store = dist.PrefixStore(f"{name}/{self._meeting}", self.store)
         return dist.ProcessGroupGloo(store, self.rank, self.size, timedelta(seconds=self.timeout))
 
-    def reduce_min(self, values: Sequence[int]) -> Callable[[], Sequence[int]]:
-        ballot = torch.tensor(values, device="cpu")
-        work = self.gloo.allreduce([ballot], self._min)
+    @contextmanager
+    def jointly(self) -> Iterator[None]:
+        """A block that all ranks enter together, later than `attach`. If one stays away, the others raise.
 
-        def result() -> Sequence[int]:
-            work.wait()
-            return ballot.tolist()
-
-        return result
+        They meet in the store first, since a gloo group does not survive a wait in vain. One that broke is made anew.
+        """
+        try:
+            if self._broken:
+                self.store.add("breaks", 1)
+            self._meeting = _meet(dist.PrefixStore("again", self.store), self.size, self.timeout, self._meeting + 1)
+            self._broken = True  # until the block has ended well
+            if (breaks := self.store.add("breaks", 0)) != self._breaks_mended:
+                self.gloo, self._breaks_mended = self.new_gloo("meetings"), breaks
+        except RuntimeError as error:
+            raise TransferError(
+                f"rank {self.rank} waited in vain for the others: {error}. Every rank must make the same call, "
+                "between the same two forward passes."
+            ) from error
+        yield
+        self._broken = False
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's plain data, by rank."""
         packed = msgpack.packb(value)
         try:
-            longest = -self.reduce_min([-len(packed)])()[0]
+            length, largest = torch.tensor([len(packed)], device="cpu"), dist.AllreduceOptions()
+            largest.reduceOp = dist.ReduceOp(dist.ReduceOp.MAX)
+            self.gloo.allreduce([length], largest).wait()
+            longest = int(length)
             mine = torch.frombuffer(bytearray(packed.ljust(longest, b"\0")), dtype=torch.uint8)
             parts = [torch.empty_like(mine) for _ in range(self.size)]
             self.gloo.allgather([parts], [mine]).wait()

@@ -1,52 +1,274 @@
-"""How the ranks decide, at one and the same step, to commit. No torch and no I/O."""
+"""How the ranks come to commit between the same two forward passes. No torch, no I/O and no threads.
 
-from collections.abc import Callable, Sequence
+Two rules make it safe, and all the rest only makes it quick:
+
+1. A round is won only if every rank is inside `step()` at once, after the same pass. The engine's count of passes
+   shows that. Without a count, a rank comes only when its passes have finished on the device: no pass can finish
+   before every rank has started it.
+2. A rank that has come does not leave until it knows the verdict, from rank 0 or from the store. Otherwise it raises.
+"""
+
+from collections.abc import Callable, Generator
+from functools import partial
+from typing import Any, Protocol
 
 from eplb.worker.agree._migration import Migration, Readiness
+from eplb.worker.agree._orders import (
+    ASK,
+    FAN_OUT,
+    HALT,
+    IDLE,
+    MEET,
+    Ballot,
+    Order,
+    children_of,
+    merge,
+    next_order,
+    next_round,
+    parent_of,
+)
 
-# Starts an element-wise MIN over the ranks, and returns the call that waits for the result.
-MinReduce = Callable[[Sequence[int]], Callable[[], Sequence[int]]]
+# Seconds that a rank waits for the others. A rank that missed its step() is stuck in the next pass meanwhile.
+LEAST_PATIENCE, MOST_PATIENCE = 1.0, 8.0
+
+# Seconds to wait for a message, or a slow call to make while messages are still heard.
+Need = float | Callable[[], Any]
+
+
+class Surroundings(Protocol):
+    def now(self) -> float: ...
+
+    def send(self, peer: int, message: Order | Ballot) -> None:
+        """Never waits. Messages arrive in order, or the link is reported lost."""
+
+    def decide(self, number: int, yes: bool) -> bool:
+        """As `Verdicts.decide`."""
+
+    def wait_for_device(self) -> None: ...
+
+    def catch_up(self, steps: int) -> None:
+        """Just before a commit: the most steps that any rank has counted."""
+
+    def missed(self, absent: int, failures: int) -> None:
+        """A meeting failed, the last of `failures` in a row. `absent` is -1 if all came, but at different passes."""
 
 
 class Vote:
-    """A ballot every `every` steps, and at every step while any rank has a plan; the verdict is read a step later."""
+    """One rank's part. The caller holds one lock around every method, and lets it go only for a `Need`."""
 
-    def __init__(self, migration: Migration, reduce: MinReduce, every: int, on_failure: Callable[[str], None]) -> None:
-        self._migration, self._reduce, self._every, self._on_failure = migration, reduce, every, on_failure
-        self._verdict: Callable[[], Sequence[int]] | None = None
-        self._next_ballot = 1
-        self.steps = 0
-        self.failed = False
+    def __init__(
+        self,
+        rank: int,
+        size: int,
+        migration: Migration,
+        around: Surroundings,
+        *,
+        census_every: int,
+        timeout: float,
+        fan_out: int = FAN_OUT,
+    ) -> None:
+        self._rank, self._migration, self._around, self._census_every = rank, migration, around, census_every
+        self._parent, self._children = parent_of(rank, fan_out), children_of(rank, size, fan_out)
+        self._least_patience, self._most_patience = min(LEAST_PATIENCE, timeout / 2), min(MOST_PATIENCE, timeout / 2)
+        self.order = Order()
+        self.available = True  # false keeps this rank, and so all of them, from committing
+        self.at_meeting = self.in_doubt = False
+        self._own: Ballot | None = None
+        self._sent: Ballot | None = None
+        self._answers: dict[int, Ballot] = {}
+        self._lost: set[int] = set()
+        self._position = self._steps = self._steps_at_order = 0
+        self._passes: int | None = None
+        self._refused = self._attended = 0  # the last round of each
+        self._awaits_device = self._claiming = False
+        self._patience, self._failures, self._rest = self._least_patience, 0, 0
 
-    def step(self) -> None:
-        self.steps += 1
-        if self._verdict is not None:
-            self._migration.settle(self._read_verdict(), self.steps)
-        if self.steps >= self._next_ballot and not self.failed:
-            commit, readiness = self._migration.freeze(self.steps)
+    def hear(self, peer: int, message: Order | Ballot) -> None:
+        if isinstance(message, Order):
+            self._obey(message)
+        else:
+            self._answers[peer] = message
+            self._pass_up()
+
+    def link_lost(self, peer: int) -> None:
+        if peer == self._parent:
+            self._obey(self.order._replace(cut=True))
+        else:
+            self._lost.add(peer)
+            self._pass_up()
+
+    def link_made(self, peer: int) -> None:
+        """Only the newest message matters, so sending it again mends whatever was lost."""
+        if peer == self._parent:
+            self._sent = None
+            self._pass_up()
+        else:
+            self._lost.discard(peer)
+            self._around.send(peer, self.order)
+
+    def _obey(self, order: Order) -> None:
+        before, self.order = self.order, order
+        for child in self._children:
+            self._around.send(child, order)
+        if order.call != before.call or order.round != before.round:
+            self._own, self._steps_at_order = None, self._steps
+            if order.call == HALT:
+                self._halt()
+            elif before.call == HALT:
+                self._around.missed(order.absent, self._failures)
+        self.refresh()
+
+    def _halt(self) -> None:
+        # The ranks that came still wait, and the others wait for them in the next pass: all are at one place.
+        # Only a rank that waits for its device has queued a pass more.
+        self._position = int(self._awaits_device) if self._passes is None else self._passes
+        self._patience = min(2 * self._patience, self._most_patience)
+        # Each failure stalls serving, so a lasting cause must be tried ever more rarely.
+        self._rest, self._failures = 4**self._failures, self._failures + 1
+        came = self.order.round in (self._attended, self._refused) or self._awaits_device
+        self._own = Ballot(self.order.round, HALT, absent=-1 if came else self._rank)
+
+    def refresh(self) -> None:
+        """Answer the order as things stand. Call it whenever the migration or `available` may have changed."""
+        order = self.order
+        if order.call != HALT and not self.at_meeting:
+            ready = self.available and not (self._rest or self.in_doubt)
+            commit, readiness = self._migration.offer(self._steps) if ready else (0, 0)
+            if order.call == IDLE:
+                self._own = Ballot(order.round, IDLE, commit, readiness, 0, -1, self._steps_at_order)
+            elif commit != order.commit or order.cut or self._refused == order.round:
+                return self._refuse()
+            elif order.call == ASK and self._own is None:
+                self._own = Ballot(order.round, ASK, commit, readiness, self._position)
+        return self._pass_up()
+
+    def _refuse(self, apart: bool = False) -> None:
+        order = self.order
+        if self._own is None or self._own.commit:
+            self._own = Ballot(order.round, order.call, apart=apart)
+        self._refused = order.round
+        self._pass_up()
+
+    def _branch(self) -> Ballot | None:
+        """The answer of this rank and all below it, once it is known. To ASK and MEET, one no is enough."""
+        number, call = self.order[:2]
+        whole, urgent = self._own, call in (ASK, MEET)
+        for child in self._children:
+            if urgent and whole is not None and not whole.commit:
+                break
+            answer = self._answers.get(child)
+            if urgent and child in self._lost:
+                return Ballot(number, call)
+            if answer is None or answer.round != number or answer.call != call:
+                whole = None
+            elif urgent and not answer.commit:
+                return answer
+            elif whole is not None:
+                whole = merge(whole, answer)
+        return whole
+
+    def _pass_up(self) -> None:
+        whole = self._branch()
+        if whole is None or self._claiming:
+            return
+        if self._parent is not None:
+            if whole != self._sent:
+                self._sent = whole
+                self._around.send(self._parent, whole)
+        elif order := next_order(self.order, whole):
+            self._obey(order)
+        elif self.order.call == IDLE and self._steps - self._steps_at_order >= self._census_every:
+            self._obey(next_round(self.order, whole))  # tells each rank how far the others have counted
+
+    def count(self, steps: int, passes: int | None) -> bool:
+        """Note a call of `step()`. If the result is true, the caller must run `attend` before the next pass."""
+        # Passes without a step() move the position too, so that a missed call does not leave this rank behind.
+        self._position += 1 if passes is None else max(1, passes - (self._passes or 0))
+        self._steps, self._passes = steps, passes
+        if self._rest or self._migration.staged:
+            self._rest -= self._rest > 0
+            self._migration.note_waiting()
+            # Read first: a rank that answers ASK in this very step has promised nothing about it.
+            due = self._is_due()
+            self.refresh()
+            return due
+        if self._parent is None and steps - self._steps_at_order >= self._census_every:
+            self._pass_up()
+        return False
+
+    def _is_due(self) -> bool:
+        order = self.order
+        return order.call == ASK or (order.call == MEET and self._position >= order.position)
+
+    def attend(self) -> Generator[Need, Any, None]:
+        number = self.order.round
+        if not (yield from self._wait(lambda: self._is_over(number) or self.order.call != ASK)):
+            return self._refuse()
+        if self._is_over(number) or not self._is_due():
+            return None
+        if self._passes is None:
+            self._awaits_device = True
             try:
-                self._verdict = self._reduce((commit, -commit, readiness, -bool(self._migration.pending_plan)))
-            except RuntimeError as error:
-                self._migration.settle(self._fail(error), self.steps)
+                yield self._around.wait_for_device
+            finally:
+                self._awaits_device = False
+            if self._is_over(number):
+                return None
+        if not self._migration.freeze(self.order.commit, self.order.readiness):
+            return self._refuse()
+        return (yield from self._meet(self.order))
 
-    def cancel(self) -> None:
-        """Let the open ballot lapse. Every rank must call it at the same step."""
-        if self._verdict is not None:
-            self._read_verdict()
-            self._migration.settle(Readiness.EMPTY, self.steps)
+    def _is_over(self, number: int) -> bool:
+        return self.order.round != number or self._refused == number or self.order.call not in (ASK, MEET)
 
-    def _read_verdict(self) -> Readiness:
-        verdict, self._verdict = self._verdict, None
-        assert verdict is not None
+    def _meet(self, order: Order) -> Generator[Need, Any, None]:
+        self.at_meeting = self.in_doubt = True
+        self._attended, began = order.round, self._around.now()
         try:
-            # Wait rather than poll: a poll could show the verdict to two ranks at different steps.
-            lowest, negated_highest, readiness, negated_busy = verdict()
-        except RuntimeError as error:
-            return self._fail(error)
-        self._next_ballot = self.steps + (0 if negated_busy else self._every - 1)
-        return Readiness(readiness) if lowest == -negated_highest != 0 else Readiness.EMPTY
+            passes = -1 if self._passes is None else self._passes
+            self._own = Ballot(order.round, MEET, order.commit, order.readiness, 0, passes, self._steps)
+            self._pass_up()
+            if (yield from self._verdict(order)):
+                waited = self._around.now() - began
+                self._patience = min(max(self._least_patience, 0.8 * self._patience, 2 * waited), self._most_patience)
+                self._failures = 0
+                if self.order.steps > self._steps:
+                    self._steps = self._steps_at_order = self.order.steps
+                    yield partial(self._around.catch_up, self._steps)
+                yield partial(self._migration.settle, Readiness(order.readiness), self._steps)
+            self.in_doubt = False
+        finally:
+            self._migration.thaw()
+            self.at_meeting, self._refused = False, order.round
+            self.refresh()
 
-    def _fail(self, error: RuntimeError) -> Readiness:
-        self.failed = True
-        self._on_failure(f"the vote failed, because a rank died or stopped calling step(): {error}")
-        return Readiness.EMPTY
+    def _verdict(self, order: Order) -> Generator[Need, Any, bool]:
+        number = order.round
+        if not (yield from self._wait(lambda: self.order is not order or (not self._rank and bool(self._branch())))):
+            self._refuse(apart=True)
+        elif self.order is order and (everyone := self._branch()) and everyone.commit:
+            # No order may go out until the store has answered, nor ever if it does not.
+            self._claiming = True
+            won = yield partial(self._around.decide, number, True)
+            self._claiming = False
+            self._obey(next_round(order, everyone, won=True) if won else order._replace(call=HALT))
+        # HALT already means no, but to leave now would spoil the count of positions.
+        yield from self._wait(lambda: self.order.round > number or self.order.cut)
+        if self.order.round > number or self.order.call == HALT:
+            return self.order.won == number
+        return bool((yield partial(self._around.decide, number, False)))
+
+    def _wait(self, until: Callable[[], bool]) -> Generator[Need, Any, bool]:
+        deadline = self._around.now() + self._patience
+        while not until():
+            if (left := deadline - self._around.now()) <= 0:
+                return False
+            yield left
+        return True
+
+    def start_afresh(self) -> None:
+        """All ranks are paused at one place, with one layout, and count their passes from 0 again."""
+        self._position = self._failures = self._rest = 0
+        self._passes = None if self._passes is None else 0
+        self.in_doubt = self._claiming = False
+        self.refresh()

@@ -2,7 +2,7 @@
 
 from eplb.worker.move._formats import check_movable, fill_slot
 from eplb.worker.move._peers import start_exchange
-from eplb.worker.move._replicas import copy_slots, differing_replicas, without_twins
+from eplb.worker.move._replicas import SlotCopy, copy_slots, differing_replicas, without_twins
 from eplb.worker.move._room import lack_of_room
 from eplb.worker.move._rows import RowFormat, copy_bytes
 from eplb.worker.move._staging import DEFAULT_STAGING_BYTES, SOURCES, Staging, make_staging
@@ -13,6 +13,7 @@ __all__ = [
     "SOURCES",
     "HostStore",
     "RowFormat",
+    "SlotCopy",
     "Staging",
     "check_movable",
     "copy_bytes",

@@ -60,16 +60,11 @@ class Reporter:
         if "shift" in data:
             self._wanted = tuple(data["shift"])  # this rank may be a step behind those that saw it
             return self._shift_report(self._wanted)
-        block = self.windows.so_far()
+        block = data.get("so_far") or self.windows.so_far()
         tally = deepcopy(self._tally) if self._tally.index == block.index else self._new_tally(block.index)
         if block.start >= tally.end:
             tally.add(block.start, self.windows.download(block), block.phases, block.steps)
         return self._report(live, part="asked", **tally.fields(), **self._timings())
-
-    def report(self, window: CountBuffer, live: Live) -> Report:
-        """For the daemon thread, until it calls `answer`."""
-        is_open = window.counts is self.windows.open.counts
-        return self.answer({} if is_open else {"window": window, "live": live}, live) or self.standing(live)
 
     def standing(self, live: Live) -> Report:
         """The layout and the totals, without counts. It uses no device, so any thread may call it."""

@@ -85,7 +85,7 @@ class Event:
         return self._stream._done >= self._position
 
     def synchronize(self):
-        note("sync", "synchronize")
+        note("sync", "event")
         self._stream.run(self._position)
 
     def elapsed_time(self, end_event):

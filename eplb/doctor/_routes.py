@@ -1,7 +1,9 @@
 """Checks of what a forward pass runs."""
 
 import os
+import threading
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -128,11 +130,18 @@ def _syncs_refused(device: torch.device) -> Iterator[None]:
         with _SyncFinder():
             yield
         return
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    # The mode is for the whole process, and daemon threads may wait. So it only warns, and the thread is noted.
+    warned: list[tuple[int, str]] = []
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = lambda message, *_, **__: warned.append((threading.get_ident(), str(message)))
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    syncs = [text for thread, text in warned if thread == threading.get_ident() and "called a synchronizing" in text]
+    expect(not syncs, f"the forward thread waited for the device {len(syncs)} times")
 
 
 def no_sync(place: Place) -> str:
@@ -141,14 +150,12 @@ def no_sync(place: Place) -> str:
     ids = torch.arange(place.experts).view(-1, 2).to(place.device)
     for dispatch in ("static", "level"):
         patient = Patient(place, numbered(place), dispatch)
-        # CUDA's check is for the whole process, so the daemon thread must be at rest: staged, and with no report due.
-        with patient.attach(interval=10**6) as balancer:
+        with patient.attach(interval=4) as balancer:
             patient(ids)
             plans = patient.propose(balancer)
-            time.sleep(1)
             with _syncs_refused(place.device):
                 patient.serve_until_moved(balancer, plans, lambda patient=patient: patient(ids))  # type: ignore[misc]
-    return "counting, routing, the vote and a commit"
+    return "nothing is read back; only a commit waits, for one event"
 
 
 def timings(place: Place) -> str:

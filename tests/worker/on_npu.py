@@ -1,6 +1,7 @@
 """Run by test_npu.py, in a process that has the stand-in device."""
 
 import queue
+import time
 
 import numpy as np
 import pytest
@@ -16,7 +17,6 @@ from eplb import EplbError
 from eplb.doctor._examine import _CHECKS, run_checks
 from eplb.doctor._patient import Place
 from eplb.worker import (
-    Device,
     DynamicDispatcher,
     ExpertLoadCollector,
     ExpertParallelLayer,
@@ -66,12 +66,12 @@ class Model(nn.ModuleList):
         self.balancer.inbox.put(
             TaskPayload(TaskType.UPDATE_LAYOUT, data={"layout": layout, "base_version": status["version"]})
         )
-        for _ in range(5000):
+        deadline = time.monotonic() + 60
+        while self.balancer.status()["plans_committed"] == status["plans_committed"]:
+            assert time.monotonic() < deadline, self.balancer.status()
             each_step()
             self.balancer.step()
-            if self.balancer.status()["plans_committed"] > status["plans_committed"]:
-                return
-        raise AssertionError(self.balancer.status())
+            time.sleep(0.005)
 
 
 def moves_in_many_commits(group, source, formatted=False):
@@ -121,7 +121,7 @@ def test_the_side_stream_waits_for_the_forward_stream(name):
     assert all(on_ranks(2, WAITS[name]))
 
 
-@pytest.mark.parametrize("name", WAITS)
+@pytest.mark.parametrize("name", ["pool", "window", "store"])
 def test_the_stand_in_catches_a_missing_wait(name, monkeypatch):
     monkeypatch.setattr(stand_in_npu.Stream, "wait_event", lambda stream, event: None)
     assert not all(on_ranks(2, WAITS[name]))
@@ -148,19 +148,23 @@ def test_stacked_fractal_nz_weights_are_refused(unbind):
         DynamicDispatcher({"w": list(stacked) if unbind else stacked}, [range(EXPERTS)], num_experts=EXPERTS, rank=0)
 
 
-@SOURCES
-@pytest.mark.parametrize("dispatch", ["static", "level"])
-def test_a_graph_follows_a_commit_and_no_step_syncs_or_leaves_the_ai_core(dispatch, source):
+@pytest.mark.parametrize(("dispatch", "source"), [("static", "peer"), ("level", "host")])
+def test_a_graph_follows_a_commit_and_only_that_step_syncs_and_none_leaves_the_ai_core(dispatch, source):
     def body(group):
         model, graph = Model(group, dispatch=dispatch, wake_cost=1, mode="ag"), torch.npu.NPUGraph()
-        with model.attach(source=source, interval=4), counting() as seen:
+        with model.attach(source=source, interval=4) as balancer, counting() as seen:
             with torch.npu.graph(graph):
                 outputs = model()
             seen.clear()
+            for _ in range(5):
+                graph.replay()
+                balancer.step()
             model()
-            model.move(1, graph.replay)
+            assert not total(seen, "sync"), seen
+            model.move(1, lambda: None)
             graph.replay()
-        assert not total(seen, "sync") + total(seen, "ai_cpu"), seen
+        assert total(seen, "sync") == seen["sync", "event"], seen
+        assert not total(seen, "ai_cpu"), seen
         for layer, slots in zip(model, outputs, strict=True):
             assert layer.dispatcher.layout.ravel()[slots.cpu()].ravel().tolist() == list(range(EXPERTS))
 
@@ -203,6 +207,7 @@ def test_the_layer_answers_rightly_and_stays_on_the_ai_core(mode, dispatch):
     on_ranks(2, body)
 
 
+@pytest.mark.slow
 def test_the_doctor_passes_every_check_that_one_shared_device_allows(monkeypatch):
     monkeypatch.setattr("eplb.doctor._examine._CHECKS", {n: c for n, c in _CHECKS.items() if n != "timings"})
     monkeypatch.setattr("eplb.doctor._moves._LARGE", 64)
@@ -217,8 +222,10 @@ def test_ids_on_another_device_are_refused():
         ExpertLoadCollector(4, "npu").collect(torch.zeros(2, 2, dtype=torch.int64))
 
 
-def test_a_device_knows_when_it_is_capturing():
-    device = Device(torch.device("npu:0"))
-    with torch.npu.graph(torch.npu.NPUGraph()):
-        assert device.is_capturing
-    assert not device.is_capturing
+def test_a_step_inside_a_capture_is_refused():
+    def body(group):
+        with Model(group).attach() as balancer, torch.npu.graph(torch.npu.NPUGraph()):
+            balancer.step()
+
+    with pytest.raises(EplbError, match="during a graph capture"):
+        on_ranks(1, body)

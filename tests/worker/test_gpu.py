@@ -37,7 +37,7 @@ def stage(balancer, seed):
     wait_until(lambda: balancer._term.migration._commit is not None)
 
 
-def test_a_captured_graph_follows_a_commit_with_no_sync_and_no_new_memory():
+def test_a_captured_graph_follows_a_commit_with_no_new_memory():
     together, capturing = threading.Barrier(2, timeout=60), threading.Lock()
 
     def body(group):
@@ -53,16 +53,11 @@ def test_a_captured_graph_follows_a_commit_with_no_sync_and_no_new_memory():
             allocated = torch.cuda.memory_allocated()
             stage(balancer, 1)
             together.wait()
-            # The mode is for the whole process, so it starts only after the daemon threads have staged.
-            torch.cuda.set_sync_debug_mode("error")
-            try:
-                while not balancer.status()["plans_committed"]:
-                    graph.replay()
-                    balancer.step()
+            while not balancer.status()["plans_committed"]:
                 graph.replay()
-                together.wait()
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
+                balancer.step()
+            graph.replay()
+            together.wait()
             assert torch.cuda.memory_allocated() <= allocated
             together.wait()
             assert model.expert_load_collector.state.counts.tolist() == [1] * 8

@@ -9,8 +9,9 @@ from eplb import EplbError
 from eplb.worker._device import resolve_device
 
 
-def test_the_worker_on_the_stand_in_device():
-    python_npu.run_tests(Path(__file__).with_name("on_npu.py"))
+@pytest.mark.parametrize("which", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+def test_the_worker_on_the_stand_in_device(which):
+    python_npu.run_tests(Path(__file__).with_name("on_npu.py"), "-m", which)
 
 
 @pytest.mark.parametrize(("name", "cause"), [("tpu", "unknown device"), ("cuda:99", "no device"), ("npu:99", "npu")])

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from eplb.core import EplbError, InvalidArgumentError, check_choice
+from eplb.core import InvalidArgumentError, LayoutError, check_choice
 from eplb.worker.agree import rank_and_size
 from eplb.worker.native._collector import ExpertLoadCollector
 from eplb.worker.native._dispatcher import DynamicDispatcher
@@ -169,7 +169,7 @@ class ExpertParallelLayer(nn.Module):
         digests = gathered[:, : len(digest)]
         if (digests != digests[0]).any():
             others = np.flatnonzero((digests != digests[0]).any(1)).tolist()
-            raise EplbError(
+            raise LayoutError(
                 f"ranks {others} hold another layout or wake_cost than rank 0, so this pass would be wrong. Build "
                 "every rank's layers alike, or reload them with one layout."
             )

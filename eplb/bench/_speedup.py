@@ -14,7 +14,10 @@ from eplb.worker import Balancer, attach, device_api, start_layout
 
 # About 512 rows an expert: with far fewer, reading its weights takes a share of the time that no balance changes.
 _LAYERS, _EXPERTS_PER_RANK, _HIDDEN, _TOKENS = 2, 4, 256, 2048
-_PHASES, _INTERVAL, _SKEW = 3, 4, 3.0
+_PHASES, _SKEW = 3, 3.0
+# Short turns spread the machine's drift over both sides. Ranks report at multiples of 16 steps, which is in the middle
+# of a turn, so the planning and staging that follow are paid for by the balanced side.
+_TURN = 16
 
 
 def _popularity(ranks: int, phase: int, layer: int) -> np.ndarray:
@@ -28,6 +31,10 @@ def _popularity(ranks: int, phase: int, layer: int) -> np.ndarray:
         correction = wanted / (share / replicas)[layout].sum(1)
         share *= np.bincount(layout.ravel(), np.repeat(correction, layout.shape[1])) / replicas
     return share
+
+
+def _spacing(steps: int) -> int:
+    return -(-steps // _PHASES)
 
 
 class _Arm:
@@ -83,16 +90,16 @@ def _compare(skewed: bool, steps: int, width: int, device: torch.device, schedul
     for arm in (static, live):
         arm.forward((torch.arange(_LAYERS * _TOKENS, device=device) % experts).view(_LAYERS, _TOKENS, 1))
     job = "skewed" if skewed else "even"
-    with attach(live.layers, scheduler, auth_key=key, job=job, interval=_INTERVAL, vote_every=2) as live.balancer:
-        for phase in range(_PHASES):
-            shares = [_popularity(ranks, phase, layer) if skewed else np.ones(experts) for layer in range(_LAYERS)]
-            drawn = [rng.choice(experts, (-(-steps // _PHASES), _TOKENS, 1), p=share / share.sum()) for share in shares]
-            ids = torch.from_numpy(np.stack(drawn, 1)).to(device)
-            # Short turns spread the machine's drift over both. A window closes before a turn's last pass, so the
-            # planning and staging that follow are paid for by the balanced side.
-            for block in ids.split(_INTERVAL):
-                static.serve(block)
-                live.serve(block)
+    phases = []
+    for phase in range(_PHASES if skewed else 1):
+        shares = [_popularity(ranks, phase, layer) if skewed else np.ones(experts) for layer in range(_LAYERS)]
+        drawn = [rng.choice(experts, (_spacing(steps), _TOKENS, 1), p=share / share.sum()) for share in shares]
+        phases.append(np.stack(drawn, 1))
+    ids = torch.from_numpy(np.concatenate(phases)).to(device)
+    with attach(live.layers, scheduler, auth_key=key, job=job) as live.balancer:
+        for turn in ids.tensor_split(list(range(_TURN // 2, len(ids), _TURN))):
+            static.serve(turn)
+            live.serve(turn)
         plans = live.balancer.status()["plans_committed"]
     before, after = static.by_rank(), live.by_rank()
     seconds, commits = np.array(live.seconds), np.array(live.commits)
@@ -117,6 +124,7 @@ def measure(steps: int, width: int, kind: str, scheduler: str, key: str, progres
     commit_steps = skewed["commit_steps"] if clock == "wall" else []
     return {
         "measured_as": "wall clock" if clock == "wall" else "the slowest rank's CPU time, summed over layers",
+        "steps_between_shifts": _spacing(steps),
         "speedup": skewed[clock],
         "ideal_speedup": skewed["ideal"],
         "share_of_ideal": skewed[clock] / skewed["ideal"],

@@ -19,12 +19,14 @@ def _on_ranks(entry: str, ranks: int, device: str, arguments: dict[str, Any]) ->
 @bench.command()
 def speedup(
     ranks: Annotated[int, Option(min=2, help="Rank processes, one core each if there are enough.")] = 2,
-    steps: Annotated[int, Option(min=3, help="Steps of each run; the load shifts twice.")] = 120,
-    width: Annotated[int, Option(min=1, help="An expert's inner width; more is more compute-bound.")] = 2048,
+    steps: Annotated[int, Option(min=3, help="Steps on the uneven load, which shifts after each third.")] = 600,
+    width: Annotated[int, Option(min=1, help="An expert's inner width; more is more compute-bound.")] = 512,
     device: Device = "cpu",
     as_json: JsonFlag = False,
 ) -> None:
     """Compare throughput with and without balancing, on a load of 3 to 1 that shifts, and on an even one.
+
+    The balanced side runs at attach's defaults, so its first plan comes after 64 steps.
 
     Example: eplb bench speedup --ranks 2
     """
@@ -34,7 +36,8 @@ def speedup(
         return
     lines = [
         "Throughput against no balancing on {ranks} ranks, by {measured_as}:",
-        "  {speedup:.2f} times on a shifting load of 3 to 1, with {plans_committed} plans",
+        "  {speedup:.2f} times on a load of 3 to 1 that shifts every {steps_between_shifts} steps, "
+        "with {plans_committed} plans",
         "  {ideal_speedup:.2f} times is what perfect balance would give; this is {share_of_ideal:.0%} of it",
         "  {even_speedup:.2f} times on even traffic, with {even_plans_committed} plans",
     ]

@@ -11,7 +11,7 @@ from eplb.worker._engine import Engine
 from eplb.worker.agree import Live
 from eplb.worker.move import Staging
 from eplb.worker.record._counting import BLOCK_STEPS, CountBuffer, CountWindows
-from eplb.worker.record._tally import Tally, busy_seconds, sample_positions
+from eplb.worker.record._tally import StepTally, busy_seconds, sample_positions
 from eplb.worker.record._watch import WATCHED_STEPS, ShiftWatch
 
 _TAILS_KEPT = 2
@@ -72,8 +72,8 @@ class Reporter:
         index = self.windows.open.index
         return self._report(live, part="standing", window=index, steps=0, total=nothing[0], samples=nothing[:0])
 
-    def _new_tally(self, index: int) -> Tally:
-        return Tally(index, self._shape, sample_positions([self.identity.instance, index], self.windows.interval))
+    def _new_tally(self, index: int) -> StepTally:
+        return StepTally(index, self._shape, sample_positions([self.identity.instance, index], self.windows.interval))
 
     def _take_block(self, block: CountBuffer, live: Live) -> Report | None:
         rows = self.windows.download(block)
@@ -95,7 +95,7 @@ class Reporter:
     def _shift_report(self, key: Any) -> Report | None:
         if (tail := self._tails.pop(key, None)) is None:
             return None  # already sent, too old, or yet to come
-        tally = Tally(key[0], self._shape, np.arange(WATCHED_STEPS))
+        tally = StepTally(key[0], self._shape, np.arange(WATCHED_STEPS))
         tally.add(0, tail.rows, tail.phases, int(tail.rows.any((1, 2)).sum()))
         self._step_seconds = self._step_seconds or busy_seconds(self._seconds)
         return self._report(tail.live, part="shift", **tally.fields() | {"end": key[1]})

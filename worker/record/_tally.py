@@ -39,7 +39,7 @@ def _narrow(counts: np.ndarray) -> np.ndarray:
     return counts.astype(np.min_scalar_type(counts.max(initial=0)))
 
 
-class Tally:
+class StepTally:
     def __init__(self, index: int, shape: tuple[int, int], sampled: np.ndarray) -> None:
         self.index, self._sampled = index, sampled
         self.end = 0

@@ -9,3 +9,19 @@ Kimi-K2:
 Qwen3-30B-A3B: &qwen
   {model_type: qwen3_moe, num_hidden_layers: 48, hidden_size: 2048, vocab_size: 151936, moe_intermediate_size: 768,
    num_experts: 128, num_experts_per_tok: 8, num_attention_heads: 32, num_key_value_heads: 4, head_dim: 128}
+Qwen3-235B-A22B:
+  {<<: *qwen, num_hidden_layers: 94, hidden_size: 4096, moe_intermediate_size: 1536, num_attention_heads: 64}
+Kimi-K2.5:
+  {<<: *deepseek, first_k_dense_replace: 1, vocab_size: 163840, n_routed_experts: 384, num_attention_heads: 64,
+   quantization_config: {bits: 4, group_size: 32}}
+gpt-oss-120b: &oss
+  {model_type: gpt_oss, num_hidden_layers: 36, hidden_size: 2880, intermediate_size: 2880, vocab_size: 201088,
+   num_local_experts: 128, num_experts_per_tok: 4, num_attention_heads: 64, num_key_value_heads: 8, head_dim: 64,
+   sliding_window: 128, quantization_config: {quant_method: mxfp4},
+   layer_types: [&s sliding_attention, &f full_attention, *s, *f, *s, *f, *s, *f, *s, *f, *s, *f, *s, *f, *s, *f, *s, *f,
+                 *s, *f, *s, *f, *s, *f, *s, *f, *s, *f, *s, *f, *s, *f, *s, *f, *s, *f]}
+gpt-oss-20b: {<<: *oss, num_hidden_layers: 24, num_local_experts: 32}
+Llama-4-Maverick:
+  {model_type: llama4, num_hidden_layers: 48, hidden_size: 5120, intermediate_size: 8192, intermediate_size_mlp: 16384,
+   vocab_size: 202048, num_local_experts: 128, num_experts_per_tok: 1, interleave_moe_layer_step: 2,
+   num_attention_heads: 40, num_key_value_heads: 8, head_dim: 128, attention_chunk_size: 8192}

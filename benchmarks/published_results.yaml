@@ -10,6 +10,14 @@ sources:
   ant: LMSYS blog of 2025-09-26, by Ant Group
   eigen: LMSYS blog of 2025-07-17, by Eigen AI
   infersim: github.com/alibaba/InferSim (0d2b567), measured with SGLang
+  trtllm-overview: github.com/NVIDIA/TensorRT-LLM (03e27c7d), docs/source/developer-guide/perf-overview.md
+  trtllm-r1: github.com/NVIDIA/TensorRT-LLM (01c4ece9), Best_perf_practice_on_DeepSeek-R1_in_TensorRT-LLM.md
+  vllm-23151: github.com/vllm-project/vllm/pull/23151
+  vllm-17530: github.com/vllm-project/vllm/pull/17530
+  cookbook: github.com/sgl-project/sgl-cookbook, Kimi-K2.5.md (0e5d0fee) and DeepSeek-V3.md (2236ba43)
+  inferencex-870: github.com/SemiAnalysisAI/InferenceX/issues/870
+  gpustack: github.com/gpustack/gpustack (9babbd26), docs/performance-lab/qwen3-235b-a22b/a100.md
+  vllm-ascend: github.com/vllm-project/vllm-ascend, the tutorials for Qwen3-235B-A22B (31d15be5) and DeepSeek-V3.1
 
 rows:
   # Means over 24 hours of a fleet, not benchmarks. The lengths follow from the mean KV length (4,989) and the ratio of
@@ -77,3 +85,87 @@ rows:
      model: Qwen3-30B-A3B, device: h20, devices: 1, input: 4096, batch: 1}  # the layout and the batch are assumed
   - {name: Qwen3-30B-A3B decode, source: infersim, role: further, published: 2749, phase: decode,
      model: Qwen3-30B-A3B, device: h20, devices: 4, input: 4096, output: 2048, batch: 100}
+
+# Runs of stock engines, by set-up. Each run is [input, output, batch, output tokens/s per device], and a batch of `max`
+# is a run at full load, which is predicted at the best batch that fits. A whole set-up is fitted or held out, and
+# the roles were given before any run was predicted with this model. Attention is DP and the experts are EP, unless
+# `tp` or `ep` says otherwise. `faulty` servers gained nothing from a sixfold batch, or stalled for most of a minute.
+setups:
+  # Three of the page's lengths. An FP8 cache is assumed where the page states none for a quantised checkpoint.
+  - {source: trtllm-overview, role: held out, engine: trtllm, model: DeepSeek-V3, device: h200, devices: 8,
+     runs: [[1024, 1024, max, 1620], [1024, 8192, max, 1218]], attention: FP8}
+  - {source: trtllm-overview, role: fitted, engine: trtllm, model: DeepSeek-V3, device: b200, devices: 4,
+     runs: [[1024, 1024, max, 6430], [1024, 8192, max, 3862], [8192, 1024, max, 1168]], linear: NVFP4, attention: FP8}
+  - {source: trtllm-overview, role: held out, engine: trtllm, model: DeepSeek-V3, device: gb200, devices: 4,
+     runs: [[1024, 1024, max, 6924], [1024, 8192, max, 4379], [8192, 1024, max, 1192]], linear: NVFP4, attention: FP8}
+  - {source: trtllm-overview, role: held out, engine: trtllm, model: gpt-oss-120b, device: h200, devices: 1,
+     runs: [[1024, 1024, max, 6798], [1024, 8192, max, 3543], [8192, 1024, max, 1828]]}
+  - {source: trtllm-overview, role: fitted, engine: trtllm, model: gpt-oss-120b, device: h100, devices: 4,
+     runs: [[1024, 1024, max, 4715], [8192, 1024, max, 1169]]}
+  - {source: trtllm-overview, role: held out, engine: trtllm, model: gpt-oss-120b, device: b200, devices: 2,
+     runs: [[1024, 1024, max, 25870], [1024, 8192, max, 17289], [8192, 1024, max, 6111]], attention: FP8}
+  - {source: trtllm-overview, role: fitted, engine: trtllm, model: gpt-oss-120b, device: gb200, devices: 1,
+     runs: [[1024, 1024, max, 26609], [1024, 8192, max, 14800], [8192, 1024, max, 6835]], attention: FP8}
+  - {source: trtllm-overview, role: fitted, engine: trtllm, model: gpt-oss-20b, device: h200, devices: 1,
+     runs: [[1024, 1024, max, 13890], [1024, 8192, max, 12743], [8192, 1024, max, 4015]]}
+  - {source: trtllm-overview, role: held out, engine: trtllm, model: gpt-oss-20b, device: h100, devices: 1,
+     runs: [[1024, 1024, max, 11403], [1024, 8192, max, 8617], [8192, 1024, max, 3366]]}
+  - {source: trtllm-overview, role: fitted, engine: trtllm, model: gpt-oss-20b, device: b200, devices: 1,
+     runs: [[1024, 1024, max, 53491], [1024, 8192, max, 34702], [8192, 1024, max, 11904]], attention: FP8}
+  - {source: trtllm-overview, role: held out, engine: trtllm, model: gpt-oss-20b, device: gb200, devices: 1,
+     runs: [[1024, 1024, max, 56528], [1024, 8192, max, 38100], [8192, 1024, max, 12941]], attention: FP8}
+  - {source: trtllm-overview, role: fitted, engine: trtllm, model: Llama-4-Maverick, device: h200, devices: 8,
+     runs: [[1024, 1024, max, 4180], [1024, 8192, max, 1157], [8192, 1024, max, 1276]], linear: FP8, attention: FP8}
+  - {source: trtllm-overview, role: held out, engine: trtllm, model: Llama-4-Maverick, device: b200, devices: 4,
+     runs: [[1024, 1024, max, 11227], [1024, 8192, max, 5174], [8192, 1024, max, 3279]], linear: NVFP4, attention: FP8}
+  - {source: trtllm-overview, role: fitted, engine: trtllm, model: Llama-4-Maverick, device: gb200, devices: 4,
+     runs: [[1024, 1024, max, 11905], [1024, 8192, max, 5508], [8192, 1024, max, 3444]], linear: NVFP4, attention: FP8}
+  - {source: trtllm-overview, role: held out, engine: trtllm, model: Qwen3-235B-A22B, device: h200, devices: 4,
+     runs: [[1024, 1024, max, 3268], [1024, 8192, max, 1417], [8192, 1024, max, 627]], linear: FP8, attention: FP8}
+  - {source: trtllm-overview, role: fitted, engine: trtllm, model: Qwen3-235B-A22B, device: h100, devices: 8,
+     runs: [[1024, 1024, max, 1935], [1024, 8192, max, 873]], linear: FP8, attention: FP8}
+  - {source: trtllm-overview, role: held out, engine: trtllm, model: Qwen3-235B-A22B, device: b200, devices: 4,
+     runs: [[1024, 1024, max, 5756], [1024, 8192, max, 3389], [8192, 1024, max, 1410]], linear: NVFP4, attention: FP8}
+  - {source: trtllm-overview, role: fitted, engine: trtllm, model: Qwen3-235B-A22B, device: gb200, devices: 4,
+     runs: [[1024, 1024, max, 5862], [1024, 8192, max, 3423], [8192, 1024, max, 1464]], linear: NVFP4, attention: FP8}
+  - {source: trtllm-overview, role: fitted, engine: trtllm, model: Qwen3-30B-A3B, device: b200, devices: 1,
+     runs: [[1024, 1024, max, 26611], [1024, 8192, max, 13497], [8192, 1024, max, 5735]], linear: NVFP4, attention: FP8}
+  - {source: trtllm-overview, role: held out, engine: trtllm, model: Qwen3-30B-A3B, device: gb200, devices: 1,
+     runs: [[1024, 1024, max, 22201], [1024, 8192, max, 14272], [8192, 1024, max, 6201]], linear: NVFP4, attention: FP8}
+  - {source: trtllm-r1, role: held out, engine: trtllm, model: DeepSeek-V3, device: h200, devices: 8,
+     runs: [[1024, 2048, 128, 1436]], step_tokens: 1151}
+  - {source: trtllm-r1, role: held out, engine: trtllm, model: DeepSeek-V3, device: h200, devices: 8, tp: 8, ep: 4,
+     runs: [[1024, 2048, 1, 19.8]], acceptance: [0.9, 0.6, 0.4]}
+  - {source: trtllm-r1, role: fitted, engine: trtllm, model: DeepSeek-V3, device: b200, devices: 8, tp: 8, ep: 2,
+     runs: [[1024, 2048, 1, 34.3]], acceptance: [0.9, 0.6, 0.4], linear: NVFP4, non_expert: DISABLED}
+  - {source: trtllm-r1, role: fitted, engine: trtllm, model: DeepSeek-V3, device: b200, devices: 8,
+     runs: [[1024, 2048, 384, 4548]], step_tokens: 1536, linear: NVFP4, non_expert: DISABLED}
+  - {source: trtllm-r1, role: fitted, engine: trtllm, model: DeepSeek-V3, device: b200, devices: 8,
+     runs: [[1024, 2048, 896, 5393]], step_tokens: 2048, linear: NVFP4, non_expert: DISABLED, attention: FP8}
+
+  - {source: vllm-23151, role: held out, engine: vllm, model: Qwen3-30B-A3B, device: h100, devices: 1,
+     runs: [[2042, 1016, 10, 740]]}
+  - {source: vllm-17530, role: fitted, engine: vllm, model: Qwen3-30B-A3B, device: mi300x, devices: 1,
+     runs: [[5000, 1000, 200, 1925], [1000, 2000, 200, 4337], [10000, 500, 200, 679]], linear: FP8, attention: FP8}
+  # The page gives input and output tokens together; these are the output's share.
+  - {source: gpustack, role: held out, engine: vllm, model: Qwen3-235B-A22B, device: a100, devices: 8, tp: 8, ep: 1,
+     runs: [[2000, 100, max, 55.6], [4000, 200, max, 48.6]]}
+  - {source: gpustack, role: held out, engine: vllm, model: Qwen3-235B-A22B, device: a100, devices: 4, tp: 4, ep: 1,
+     runs: [[2000, 100, max, 63.5], [4000, 200, max, 55.2]], linear: FP8}
+
+  - {source: inferencex-870, role: fitted, engine: sglang, model: DeepSeek-V3, device: h200, devices: 8, tp: 8, ep: 1,
+     runs: [[1024, 1024, 8, 74.6], [1024, 1024, 16, 111.9], [1024, 1024, 32, 151.1], [1024, 1024, 64, 223.6]]}
+  - {source: cookbook, role: held out, engine: sglang, model: Kimi-K2.5, device: h200, devices: 8, tp: 8, ep: 1,
+     runs: [[610, 422, 1, 13.3]]}
+  - {source: cookbook, role: faulty, engine: sglang, model: Kimi-K2.5, device: h200, devices: 8, tp: 8, ep: 1,
+     runs: [[496, 510, 14, 32.3], [500, 505, 93, 31.7]]}
+  - {source: cookbook, role: faulty, engine: sglang, model: DeepSeek-V3, device: mi300x, devices: 8,
+     runs: [[302, 188, 11, 58.0]]}
+
+  - {source: vllm-ascend, role: fitted, engine: vllm-ascend, model: Qwen3-235B-A22B, device: a3, devices: 16, tp: 4,
+     runs: [[3584, 1536, 36, 172.6]], linear: W8A8, step_tokens: 16384}
+  # Decode instances. The batch follows from the throughput and the time per token, and the throughput is their ratio.
+  - {source: vllm-ascend, role: fitted, engine: vllm-ascend, model: Qwen3-235B-A22B, device: a3, devices: 32, tp: 4,
+     runs: [[3584, 1536, 56, 268.9]], linear: W8A8, phase: decode}
+  - {source: vllm-ascend, role: held out, engine: vllm-ascend, model: DeepSeek-V3, device: a3, devices: 32,
+     runs: [[3500, 1500, 23, 471.1]], linear: W8A8, phase: decode, acceptance: [0.9]}

@@ -1,105 +1,69 @@
-"""Set the predictions of `eplb size` beside published throughputs.
+"""Set the predictions of `eplb size` beside published throughputs: the tables of docs/sizing-validation.md.
 
-python benchmarks/validate_sizing.py          # the tables of docs/sizing-validation.md
-python benchmarks/validate_sizing.py --fit    # the constants that the rows marked `fitted` give (needs scipy)
+python benchmarks/validate_sizing.py
 """
 
-import argparse
-import math
+import json
 import statistics
-from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
-import numpy as np
-import yaml
+from published_runs import ROWS, label, predict
 
-from eplb.core._config import ModelConfig
-from eplb.core._model import model_of
-from eplb.sizing import _imbalance
-from eplb.sizing._device import read_device
-from eplb.sizing._estimate import ExpertWork, estimate, tokens_per_request
-from eplb.sizing._parallel import Deployment, Parallel
+from eplb.sizing._estimate import tokens_per_request
 from eplb.sizing._ratio import devices_needed
-from eplb.sizing._settings import Settings, choose_precision
 
-PUBLISHED = yaml.safe_load(Path(__file__).with_name("published_results.yaml").read_text())
-DEEPSEEK_V3, KIMI_K2, QWEN3_30B = (
-    model_of(ModelConfig(config, name))
-    for name, config in yaml.safe_load(Path(__file__).with_name("published_models.yaml").read_text()).items()
-)
-MODELS = {model.name: model for model in (DEEPSEEK_V3, KIMI_K2, QWEN3_30B)}
-
-# Seven rows cannot pin seven constants, so each is drawn weakly to a plausible value: (that value, least, most).
-PRIORS = {
-    ("hopper", "vector"): (0.5, 0.1, 0.9),
-    ("hopper", "kernel_us"): (5, 1, 30),
-    ("hopper", "overlap"): (0.7, 0.1, 1),
-    ("ascend", "vector"): (0.5, 0.1, 0.9),
-    ("ascend", "kernel_us"): (5, 1, 30),
-    ("ascend", "overlap"): (0.7, 0.1, 1),
-    ("both", "prefill_drift"): (0.4, 0.01, 2),
-}
-PRIOR_WEIGHT = 0.05
-
-profile = cache(read_device)
+PEER = json.loads(Path(__file__).with_name("peer_sizing.json").read_text())
 
 
-def price(row, constants=None, overlap="auto"):
-    """The estimate for a published row, with the shipped constants unless others are given."""
-    model, device, constants = MODELS[row.get("model", "DeepSeek-V3")], profile(row["device"]), constants or {}
-    family = "hopper" if device.name.startswith("h") else "ascend"
-    device = replace(device, **{name: value for (owner, name), value in constants.items() if owner == family})
-    settings = Settings(
-        row["input"],
-        row.get("output", 1),
-        choose_precision(model, None, None, row.get("attention", "DISABLED")),
-        max_batched_tokens=16384,
-        acceptance=tuple(row.get("acceptance", ())),
-        hit_rate=row.get("hit_rate", 0),
-        overlap=overlap,
-    )
-    parallel = Parallel(row["devices"], row.get("tp", 1), row.get("ep", row["devices"]))
-    drifts = constants.get(("both", "prefill_drift"), _imbalance.PREFILL_DRIFT), _imbalance.DECODE_DRIFT
-    excess = [0 if row.get("balance") == 1 else _imbalance.drift_excess(model, parallel.ep, d) for d in drifts]
-    experts = ExpertWork(row.get("spare_slots", 0), *excess)
-    return estimate(Deployment(model, device, settings, parallel), row["phase"], np.array(row["batch"]), experts)
+def rows(together, *roles):
+    return [row for row in ROWS if row["role"] in roles and (row["phase"] == "aggregated") == together]
 
 
-def predict(row, constants=None, overlap="auto"):
-    return float(price(row, constants, overlap).tokens_per_s) / row["devices"]
+def error(row, **changes):
+    return predict(row, **changes) / row["published"] - 1
 
 
-def error(row):
-    return predict(row) / row["published"] - 1
+def spread(errors):
+    """The median, the worst and the count."""
+    sizes = [abs(each) for each in errors]
+    return round(statistics.median(sizes), 2), round(max(sizes), 2), len(sizes)
 
 
-def rows(role):
-    return [row for row in PUBLISHED["rows"] if row["role"] == role]
+def summary():
+    together, fitted = rows(True, "held out"), rows(True, "fitted")
+    answered = [row for row in together if label(row) in PEER]
+    cases = {
+        "One instance, no `--engine`": [error(row, engine=None) for row in together],
+        "One instance, with `--engine`": map(error, together),
+        "The same, on the runs that AIConfigurator answers": map(error, answered),
+        "AIConfigurator 0.12.0 on those": [PEER[label(row)] / row["published"] - 1 for row in answered],
+        "Prefill or decode instance": map(error, rows(False, "held out", "further")),
+        "Fitted runs: one instance, with `--engine`": map(error, fitted),
+        "Fitted runs: prefill or decode instance": map(error, rows(False, "fitted")),
+    }
+    lines = ["| Runs | Count | Median error | Worst |", "|---|--:|--:|--:|"]
+    for name, errors in cases.items():
+        median, worst, count = spread(errors)
+        lines.append(f"| {name} | {count} | {median:.0%} | {worst:.0%} |")
+    return "\n".join(lines)
 
 
-def fit():
-    from scipy.optimize import least_squares
-
-    start, least, most = np.log(list(PRIORS.values())).T
-
-    def residuals(logs):
-        constants = dict(zip(PRIORS, np.exp(logs), strict=True))
-        misses = [math.log(predict(row, constants) / row["published"]) for row in rows("fitted")]
-        return [*misses, *PRIOR_WEIGHT * (logs - start)]
-
-    return dict(zip(PRIORS, np.exp(least_squares(residuals, start, bounds=(least, most)).x), strict=True))
+def together_table(role):
+    lines = ["| Run (input/output) | Published | eplb | With `--engine` | AIConfigurator |", "|---|--:|--:|--:|--:|"]
+    for row in rows(True, role):
+        peer = f"{PEER[label(row)] / row['published'] - 1:+.0%}" if label(row) in PEER else ""
+        ours = f"{error(row, engine=None):+.0%} | {error(row):+.0%}"
+        lines.append(f"| {label(row)} | {row['published']:,g} | {ours} | {peer} |")
+    return "\n".join(lines)
 
 
-def table(role):
+def apart_table():
     lines = ["| Result | Layout | Published | Predicted | Error |", "|---|---|--:|--:|--:|"]
-    for row in rows(role):
+    for row in rows(False, "held out", "further"):
+        name = f"{row['name']} decode, {row['engine']}" if "engine" in row else row["name"]
         layout = f"{row['devices']} {row['device']}, batch {row['batch']}"
-        lines.append(
-            f"| {row['name']} | {layout} | {row['published']:,.0f} | {predict(row):,.0f} | {error(row):+.0%} |"
-        )
-    errors = [abs(error(row)) for row in rows(role)]
-    return "\n".join([*lines, "", f"Median error {statistics.median(errors):.0%}, worst {max(errors):.0%}."])
+        lines.append(f"| {name} | {layout} | {row['published']:,.0f} | {predict(row):,.0f} | {error(row):+.0%} |")
+    return "\n".join(lines)
 
 
 def deepseek_nodes():
@@ -111,7 +75,7 @@ def deepseek_nodes():
 
 
 def other_checks():
-    named = {row["name"]: row for row in PUBLISHED["rows"]}
+    named = {row["name"]: row for row in ROWS}
 
     def overlap(name, **changes):
         row = named[name] | changes
@@ -125,13 +89,9 @@ def other_checks():
 | SGLang two-batch overlap, decode batch 32 | -27% | {overlap("SGLang decode", batch=32)} |"""
 
 
+def tables():
+    return [summary(), together_table("held out"), together_table("faulty"), apart_table(), other_checks()]
+
+
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--fit", action="store_true")
-    if parser.parse_args().fit:
-        for (family, name), value in fit().items():
-            print(f"{family} {name}: {value:.3g}")
-    else:
-        for role in dict.fromkeys(row["role"] for row in PUBLISHED["rows"]):
-            print(f"{role.capitalize()}:\n\n{table(role)}\n")
-        print(other_checks())
+    print(*tables(), sep="\n\n")

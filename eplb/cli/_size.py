@@ -71,7 +71,9 @@ def size(
     model: Annotated[str, typer.Argument(help="A hub id, a model's folder or its config.json.")],
     input_length: Annotated[int, _traffic("Tokens in a prompt.")],
     output_length: Annotated[int, _traffic("Tokens in an answer.")],
-    device: Annotated[_Words, _hardware("One or more of h100, h200, h800, h20, a2, a3, or profile files.")] = None,
+    device: Annotated[
+        _Words, _hardware("Profile files, or a100, h100, h200, h800, h20, b200, gb200, gb300, mi300x, a2, a3.")
+    ] = None,
     num_devices: Annotated[int | None, _hardware("Of the instance (default 1); for the ratio, the budget.")] = None,
     bandwidth: Annotated[
         str | None, _hardware("Measured per device on the slowest link: 25GB/s, or a file of `eplb bench transfer`.")
@@ -79,6 +81,7 @@ def size(
     node_bandwidth: Annotated[str | None, _hardware("The same, measured inside a node.")] = None,
     ttft_limits: Annotated[float, _traffic("Time to first token, ms.", "--ttft-limits", "--ttft-limit")] = math.inf,
     tpot_limits: Annotated[float, _traffic("Time per output token, ms.", "--tpot-limits", "--tpot-limit")] = math.inf,
+    request_rate: Annotated[float | None, _traffic("Requests per second, to count the devices for.")] = None,
     arrivals: Annotated[str, _traffic("steady: at random times. burst: a whole batch at once.")] = "steady",
     prefix_cache_hit_rate: Annotated[float, _traffic("The share of a prompt that is cached.")] = 0.0,
     load: Annotated[Path | None, _traffic("A recorded expert load, to plan for and price.")] = None,
@@ -199,9 +202,14 @@ def size(
         path: shared.read_loads([str(path)], shape, None, None, None)
         for path in dict.fromkeys(filter(None, (load, prefill_load)))
     }
-    recorded = {path: RecordedLoad(trace.counts, trace.timed) for path, trace in traces.items()}
-    loads = (recorded[prefill_load or load], recorded[load]) if load else None
-    question = Question(shape, devices, instances, settings, sizes, loads, balance, curves=dump or plot is not None)
+    loads = None
+    if load:
+        # Each kind of instance sees the steps of its own phase, and one that does both sees all.
+        names = ("aggregated",) * 2 if "aggregated" in instances else ("prefill", "decode")
+        steps = traces[prefill_load or load].of_phase(names[0]), traces[load].of_phase(names[1])
+        recorded = {id(part): RecordedLoad(part.counts, part.timed, part.weights) for part in steps}
+        loads = recorded[id(steps[0])], recorded[id(steps[1])]
+    question = Question(shape, devices, instances, settings, sizes, loads, balance, request_rate, dump or bool(plot))
 
     answer = search(question, jobs)
     answer.notes += [f"{path}: {note}" for path, trace in traces.items() for note in trace.notes]

@@ -51,7 +51,7 @@ def read_quantisation(config: ModelConfig, dtype_bits: int) -> Quantisation:
             where, scheme = "quant_model_description.json", {"quantized_layers": found}
     try:
         stored = _interpret(scheme.get("quantization", scheme)) if scheme else Quantisation(Bits(dtype_bits))
-    except (AttributeError, KeyError, TypeError, ValueError, ArithmeticError) as error:
+    except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError) as error:
         raise FormatError(
             f"{config.source}: {where} does not say how many bits a weight takes. "
             'In a copy of the config, set "quantization_config" to the bits, such as {"bits": 4}.'

@@ -14,10 +14,19 @@ PROFILE_VERSION = 1
 
 _DATA = Path(__file__).parent / "data"
 _SHARES = ("matrix", "vector", "attention", "memory", "link", "overlap")
-_OPTIONAL_SHARES = ("cache", "expert_matrix", "expert_memory", "unpacking")
+_OPTIONAL_SHARES = (
+    "latent",
+    "cache",
+    "expert_matrix",
+    "expert_memory",
+    "collective",
+    "unpacking",
+    "wide_vector",
+    "wide_latent",
+)
 _MAY_BE_ZERO = (
     "node_latency_us", "network_latency_us", "kernel_us", "overlap", "tflops_4bit", "tops_int8", "product_us",
-    "attention_us", "expert_us",
+    "attention_us", "expert_us", "collective_us", "devices_per_host",
 )  # fmt: skip
 _FP8_AS = ("fp8", "int8", "16bit")
 
@@ -45,22 +54,39 @@ class DeviceProfile:
     overlap: float  # the share of the shorter of compute and communication that two micro-batches hide
     kernel_us: float
     tile_rows: int
-    # Finer constants, where kernels were measured. At 0, `matrix`, `memory` and `kernel_us` stand in.
+    # Finer constants, where kernels were measured. At 0, the nearest of the eight stands in.
+    latent: float = 0.0  # of the 16-bit peak, in latent attention
     cache: float = 0.0  # of memory bandwidth, in attention
     expert_matrix: float = 0.0
     expert_memory: float = 0.0
     product_us: float = 0.0
     attention_us: float = 0.0
     expert_us: float = 0.0
+    collective: float = 0.0  # of a node's links, in all-gather and reduce-scatter
+    collective_us: float = 0.0
+    wide_vector: float = 0.0  # these two hold with EP across hosts
+    wide_latent: float = 0.0
     unpacking: float = 1.0  # the speed that is left to experts whose weights must be widened first
     tflops_4bit: float = 0.0
     tops_int8: float = 0.0  # where it differs from `tflops_8bit`
     fp8_as: str = "fp8"  # without FP8 units, what runs instead
-    vendor: str = ""
+    vendor: str = ""  # tells which engines run on it; any may if it is empty
+    devices_per_host: int = 0  # where one fabric joins several hosts into a node
     full_mesh: bool = False  # a link to each peer in the node, so that a small group uses only some of them
     one_fabric: bool = False  # the same ports carry the traffic inside and between nodes
     max_devices: int = 1 << 20
     sources: tuple[str, ...] = ()
+
+    @property
+    def host_devices(self) -> int:
+        return self.devices_per_host or self.devices_per_node
+
+    def for_ranks(self, ranks: int) -> "DeviceProfile":
+        """With EP across hosts, engines run DeepEP, DeepGEMM and FlashMLA, which beat their default kernels."""
+        if ranks <= self.host_devices:
+            return self
+        wide: dict[str, Any] = {"vector": self.wide_vector or self.vector, "latent": max(self.wide_latent, self.latent)}
+        return replace(self, expert_matrix=self.matrix, **wide)
 
     def operands(self, bits: Bits) -> Bits:
         """What the device multiplies: floating-point formats that it has no units for are widened to 16 bits."""

@@ -11,7 +11,9 @@ class EngineProfile:
     step_ms: float  # its own time in every step
     request_us: float  # sampling and bookkeeping for each running request in a step
     prompt_layer_us: float  # a step with prompts runs outside a graph, and takes at least this for each layer
-    small_kernels: float  # what the small kernels of a layer cost, as a multiple of the device's figure
+    fixed_share: float  # of the kernels' fixed costs, what is left after fusing them and running them side by side
+    gathered: float  # prompts that start in one step, on average, without DP
+    uneven: float  # with DP, how many more requests than the mean each replica is padded to, as a share
     mixes: bool = True  # running requests ride along in a step with prompts; otherwise they stall
     reserves: bool = False  # a request gets the cache for its whole answer when it starts
 
@@ -20,11 +22,11 @@ class EngineProfile:
 ENGINES = {
     profile.name: profile
     for profile in (
-        EngineProfile(None, 1.0, 10.0, 700.0, 1.0),
-        EngineProfile("vllm", 1.0, 10.0, 700.0, 1.0),
-        EngineProfile("sglang", 1.0, 10.0, 700.0, 1.0, mixes=False),
-        EngineProfile("trtllm", 1.0, 10.0, 700.0, 1.0, reserves=True),
-        EngineProfile("vllm-ascend", 1.0, 10.0, 700.0, 1.0),
+        EngineProfile(None, 0.27, 9.5, 940, 0.68, 2, 0.3),
+        EngineProfile("vllm", 0.57, 6.9, 610, 0.51, 2.1, 0.15),
+        EngineProfile("sglang", 0.78, 10, 2600, 0.79, 2.3, 0.15, mixes=False),
+        EngineProfile("trtllm", 0.85, 11, 790, 0.48, 2, 0.26, reserves=True),
+        EngineProfile("vllm-ascend", 8.7, 18, 680, 7.1, 2.6, 0.11),
     )
 }
 

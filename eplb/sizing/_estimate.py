@@ -1,18 +1,17 @@
 """From steps to what users see: latency and throughput of one instance, for arrays of batch sizes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
 
+from eplb.sizing._engine import ENGINES
 from eplb.sizing._imbalance import largest_of
 from eplb.sizing._memory import memory_gib
 from eplb.sizing._network import Amount
 from eplb.sizing._parallel import Deployment
 from eplb.sizing._settings import Phase, Settings
 from eplb.sizing._step import Seconds, Step, step_seconds
-
-GATHERED = 1.0
 
 
 @dataclass(frozen=True)
@@ -41,6 +40,9 @@ class Estimate:
 
 def estimate(deployment: Deployment, phase: Phase, batch: np.ndarray, experts: ExpertWork) -> Estimate:
     """`batch` is the requests that one DP replica holds on average. A cycle is the time in which all are replaced."""
+    if phase == "aggregated" and deployment.settings.engine.name is None and deployment.device.vendor == "huawei":
+        # The only published runs of this mode on Ascend are vllm-ascend's, which is far slower than the GPU engines.
+        deployment = replace(deployment, settings=replace(deployment.settings, engine=ENGINES["vllm-ascend"]))
     settings = deployment.settings
     slots = deployment.least_slots + experts.spare_slots
     steps: dict[str, Seconds] = {}
@@ -91,8 +93,9 @@ def _together(
     chunks = np.ceil(prompt / room)
     count = fewest = np.ceil(batch * prompt / room)
     if settings.arrivals == "steady" and settings.output_length > 1:
-        # Each arrival falls into some step. Engines hold prompts back so that a few start together.
-        starts = batch * replicas / np.minimum(GATHERED ** np.log2(2 * replicas), batch * replicas)
+        # Each arrival falls into some step. Prompts often start together, and with DP the engines
+        # hold them back to that end: each doubling of the replicas makes the groups `gathered` times as large.
+        starts = np.maximum(batch * replicas / settings.engine.gathered ** np.log2(2 * replicas), 1)
         count = np.maximum(-(decodes + chunks) * np.expm1(-starts * chunks / (decodes + chunks)), fewest)
 
     # 2. The prompt tokens of the mean replica in such a step, and of the busiest, for which all wait.
@@ -108,9 +111,10 @@ def _together(
     excess = share * experts.prefill_excess + (1 - share) * experts.decode_excess
     # Engines overlap micro-batches to hide a network, and by default not inside one node.
     overlap = parallel.devices > deployment.device.devices_per_node
+    padding = 1 + settings.engine.uneven * (replicas > 1) * (batch > 1)
     steps = {
-        "decode": step_seconds(deployment, Step(0, batch, slots, experts.decode_excess), overlap),
-        "prefill": step_seconds(deployment, Step(busiest, riders, slots, excess, mean / busiest), overlap),
+        "decode": step_seconds(deployment, Step(0, batch * padding, slots, experts.decode_excess), overlap),
+        "prefill": step_seconds(deployment, Step(busiest, riders * padding, slots, excess, mean / busiest), overlap),
     }
 
     # 3. A running request either rides in the steps with prompts, or stalls for them.
@@ -144,7 +148,8 @@ def tokens_per_request(phase: Phase, input_length: int, output_length: int) -> i
 def memory_of(deployment: Deployment, phase: Phase, batch: Amount, spare_slots: Amount) -> dict[str, Amount]:
     settings = deployment.settings
     context = settings.input_length if phase == "prefill" else settings.decode_context
-    if phase != "prefill" and settings.engine.reserves:
+    # Where prompts compete with running requests for the cache, room for less than whole answers means preemption.
+    if phase == "aggregated" or (phase == "decode" and settings.engine.reserves):
         context = settings.input_length + settings.output_length
     if phase == "decode":
         tokens = batch * (1 + settings.drafts)

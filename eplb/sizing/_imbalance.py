@@ -17,8 +17,9 @@ from eplb.sizing._network import Amount
 from eplb.sizing._parallel import Deployment
 
 # How far an expert's load strays from what a stock balancer planned for, as a share of the mean load. The first is
-# fitted; the second is what a plan for one of the SGLang team's recorded decode loads leaves on another.
-PREFILL_DRIFT = 0.65
+# fitted by benchmarks/fit_sizing.py; the second is what a plan for one of the SGLang team's recorded decode
+# loads leaves on another.
+PREFILL_DRIFT = 0.76
 DECODE_DRIFT = 0.085
 
 
@@ -33,14 +34,24 @@ class Skew(NamedTuple):
         return cls(excess, 1 / (1 + excess))
 
     @classmethod
-    def of(cls, model: ModelShape, ranks: int, peaks: np.ndarray, means: np.ndarray, sampled: bool) -> "Skew":
-        """From the tokens of the busiest and the mean rank in each step and layer."""
-        peaks, means = peaks[means > 0], means[means > 0]
-        excess = max(float((peaks / means).mean()) - 1, 0.0)
+    def of(
+        cls,
+        model: ModelShape,
+        ranks: int,
+        peaks: np.ndarray,
+        means: np.ndarray,
+        sampled: bool,
+        weights: np.ndarray | None,
+    ) -> "Skew":
+        """From the tokens `[steps, layers]` of the busiest and the mean rank. A step stands for `weights` others."""
+        times = np.ones(len(means)) if weights is None else weights * means.sum(1)
+        busy = means > 0
+        peaks, means, times = peaks[busy], means[busy], np.broadcast_to(times[:, None], busy.shape)[busy]
+        excess = max(float(np.average(peaks / means, weights=times)) - 1, 0.0)
         # Recorded steps had their own size. Take their chance out; the step that is priced brings its own.
         counted = sampled and np.allclose(means * ranks, (means * ranks).round())
-        chance = float(np.mean(chance_excess(model, ranks, means))) if counted else 0.0
-        return cls(math.sqrt(max(excess**2 - chance**2, 0.0)), float((means / peaks).mean()))
+        chance = float(np.average(chance_excess(model, ranks, means), weights=times)) if counted else 0.0
+        return cls(math.sqrt(max(excess**2 - chance**2, 0.0)), float(np.average(means / peaks, weights=times)))
 
 
 def chance_excess(model: ModelShape, ranks: int, pairs_per_rank: Amount) -> Amount:
@@ -63,6 +74,7 @@ def largest_of(count: int) -> float:
 class RecordedLoad:
     counts: np.ndarray  # [steps, MoE layers, experts]
     timed: bool  # False when each step is the total of a whole recording
+    weights: np.ndarray | None = None  # how many served steps each stands for
 
     def skews(self, deployment: Deployment, spare_slots: int) -> tuple[Skew, Skew]:
         """Without balancing, and with the static plan that `eplb advise` makes."""
@@ -75,7 +87,7 @@ class RecordedLoad:
             ranks, deployment.expert_nodes, model.groups, deployment.settings.engine.name, deployment.wake_cost
         )
         before, after = (
-            Skew.of(model, ranks, score.peaks, score.means, self.timed)
-            for score in judge(self.counts, self.timed, setup, spare_slots)
+            Skew.of(model, ranks, score.peaks, score.means, self.timed, score.weights)
+            for score in judge(self.counts, self.timed, setup, spare_slots, self.weights)
         )
         return before, after

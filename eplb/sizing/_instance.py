@@ -12,19 +12,19 @@ from eplb.sizing._batch import Choice, best_row
 from eplb.sizing._device import read_device
 from eplb.sizing._engine import choose_engine
 from eplb.sizing._imbalance import Skew
-from eplb.sizing._kernels import expert_seconds
+from eplb.sizing._kernels import wake_tokens
 from eplb.sizing._parallel import Deployment, Parallel
+from eplb.sizing._refusals import check_engine
 from eplb.sizing._settings import PHASES, Phase, Settings, choose_precision
 
 
-def wake_cost(model: ExpertShape, device: str) -> float:
+def wake_cost(model: ExpertShape, device: str, ranks: int = 1) -> float:
     """The time to read one expert's weights on `device`, in tokens."""
     if not model.expert_parameters:
         raise FormatError(
             f"{model.name} does not give the size of an expert. Add hidden_size and moe_intermediate_size."
         )
-    arithmetic, shuffle, wake = expert_seconds(read_device(device), model, model.stored.experts)
-    return wake / (arithmetic + shuffle)
+    return wake_tokens(read_device(device).for_ranks(ranks), model, model.stored.experts)
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,7 @@ class Instance:
             batch_range=Settings.batch_range if batch is None else (batch, batch),
             engine=choose_engine(engine),
         )
+        check_engine(settings.engine.name, profile)
         deployment = Deployment(shape, profile, settings, Parallel(ranks, 1, ranks))
         return cls(deployment, PHASES[PHASES.index(phase)], device)
 
@@ -88,12 +89,19 @@ class Instance:
     def nodes(self) -> int:
         return self.deployment.expert_nodes
 
-    def price(self, peaks: np.ndarray, means: np.ndarray, spare_slots: int = 0, sampled: bool = True) -> Priced:
+    def price(
+        self,
+        peaks: np.ndarray,
+        means: np.ndarray,
+        spare_slots: int = 0,
+        sampled: bool = True,
+        weights: np.ndarray | None = None,
+    ) -> Priced:
         """From the tokens `[steps, layers]` of the busiest and the mean rank. Totals are not `sampled`."""
         ranks = self.deployment.parallel.devices
-        skew = Skew.of(self.deployment.model, ranks, peaks, means, sampled)
+        skew = Skew.of(self.deployment.model, ranks, peaks, means, sampled, weights)
         row = best_row(self.deployment, self.phase, [Choice(spare_slots, (skew, skew))])
-        error = expected_error(self.phase).median
+        error = expected_error(self.phase, self.deployment.settings.engine.name).median
         if "reason" in row:
             return Priced(0.0, 0.0, ranks, skew.balance, error, reason=row["reason"])
         step = row["steps"]["prefill" if self.phase == "prefill" else "decode"]

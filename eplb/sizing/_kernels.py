@@ -50,6 +50,12 @@ def expert_seconds(device: DeviceProfile, model: ExpertShape, bits: Bits, parts:
     return math, shuffle, wake
 
 
+def wake_tokens(device: DeviceProfile, model: ExpertShape, bits: Bits) -> float:
+    """The planner's `wake_cost`: the time to read one expert's weights, in tokens."""
+    math, shuffle, wake = expert_seconds(device, model, bits)
+    return wake / (math + shuffle)
+
+
 def experts(
     device: DeviceProfile, model: ExpertShape, bits: Bits, tokens: Amount, woken: Amount, parts: int = 1
 ) -> KernelTime:
@@ -64,9 +70,9 @@ def attention_flops(mixer: Mixer, tp: int, absorbed: bool) -> float:
     return 2 * (mixer.heads // tp) * width
 
 
-def attention(device: DeviceProfile, flops: Amount, traffic: Amount) -> KernelTime:
+def attention(device: DeviceProfile, flops: Amount, traffic: Amount, latent: bool = False) -> KernelTime:
     """Attention hides the shorter of its arithmetic and its traffic behind the longer."""
-    math = flops / (device.flops(Bits()) * device.attention)
+    math = flops / (device.flops(Bits()) * ((latent and device.latent) or device.attention))
     memory = traffic / (1e9 * device.memory_gb_per_s * (device.cache or device.memory))
     by_math = np.greater(math, memory)
     return KernelTime(math * by_math, memory * ~by_math, fixed=1e-6 * (device.attention_us or 2 * device.kernel_us))

@@ -25,6 +25,8 @@ class Group:
         """Groups that do not line up with the nodes straddle them, and the smallest piece sets the pace."""
         if self.devices <= self.device.devices_per_node:
             return self.size
+        if self.device.devices_per_host and self.stride == 1:  # a rack is so large that few groups straddle two
+            return min(self.size, self.device.devices_per_node)
         return max(math.gcd(self.size * self.stride, self.device.devices_per_node) // self.stride, 1)
 
     @property
@@ -36,8 +38,11 @@ class Group:
         if self.size == 1:
             return 0.0
         inside, between = self._seconds_per_byte()
+        device = self.device
+        inside *= device.link / (device.collective or device.link)
         per_byte = inside * (1 - 1 / self.per_node) + between * (1 - 1 / self.nodes) / self.per_node
-        return self._latency(kernels=1) + total_bytes * per_byte
+        measured = device.collective_us and self.nodes == 1
+        return (1e-6 * device.collective_us if measured else self._latency(kernels=1)) + total_bytes * per_byte
 
     def all_to_all(self, token_bytes: Amount, top_k: int, peak: Amount, merged: Amount) -> Amount:
         """Each rank sends `token_bytes` to `top_k` experts, and the busiest gets `peak` times the mean.

@@ -7,7 +7,7 @@ from itertools import product
 
 from eplb.core import InvalidArgumentError, Mixer, ModelShape, slots_per_rank
 from eplb.sizing._device import DeviceProfile
-from eplb.sizing._kernels import expert_seconds
+from eplb.sizing._kernels import wake_tokens
 from eplb.sizing._settings import Settings
 
 
@@ -72,8 +72,7 @@ class Deployment:
     @property
     def wake_cost(self) -> float:
         """The time to read one expert's weights, in tokens."""
-        arithmetic, shuffle, wake = expert_seconds(self.device, self.model, self.settings.precision.experts)
-        return wake / (arithmetic + shuffle)
+        return wake_tokens(self.device.for_ranks(self.parallel.ep), self.model, self.settings.precision.experts)
 
     @property
     def scaled_cache(self) -> bool:

@@ -1,5 +1,6 @@
 """How many prefill and how many decode instances serve the most requests."""
 
+import math
 from itertools import product
 
 import numpy as np
@@ -14,6 +15,21 @@ _RATES = ("tokens_per_s_per_device_unbalanced", "tokens_per_s_per_device_perfect
 def devices_needed(requests_per_s: float, prefill: Row, decode: Row) -> float:
     """If instances could be cut into fractions."""
     return sum(requests_per_s / row["requests_per_s"] * row["num_devices"] for row in (prefill, decode))
+
+
+def devices_for_rate(row: Row, requests_per_s: float) -> Row:
+    """In whole instances, with and without balancing. None where that is not known, or nothing keeps to the limits."""
+    sides = (row["prefill"], row["decode"]) if row["phase"] == "ratio" else (row,)
+
+    def count(key: str) -> int | None:
+        if not all(side[key] for side in sides):
+            return None
+        rates = (side["requests_per_s"] * side[key] / side["tokens_per_s_per_device"] for side in sides)
+        return sum(
+            math.ceil(requests_per_s / rate) * side["num_devices"] for side, rate in zip(sides, rates, strict=True)
+        )
+
+    return {"devices_for_rate": count("tokens_per_s_per_device"), "devices_for_rate_unbalanced": count(_RATES[0])}
 
 
 def whole_instances(rates: tuple[float, float], sizes: tuple[int, int], budget: int | None) -> tuple[int, int]:

@@ -9,10 +9,14 @@ from typing import Any
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from eplb.formats import write_table
+from eplb.sizing._accuracy import expected_error
 from eplb.sizing._batch import Row
+from eplb.sizing._launch import launches
 from eplb.sizing._parallel import Deployment, Parallel
+from eplb.sizing._ratio import devices_for_rate
 from eplb.sizing._search import Answer, Question, why_nothing_fits
 from eplb.sizing._step import PARTS
 
@@ -32,6 +36,12 @@ def result_of(question: Question, answer: Answer, pairs: list[Row]) -> dict[str,
     model, settings = question.model, question.settings
     precision = settings.precision
     scaled = Deployment(model, question.devices[0], settings, Parallel(1, 1, 1)).scaled_cache
+    rows = [
+        row | {"expected_error": expected_error(row["phase"], settings.engine.name).median}
+        for row in pairs + answer.rows
+    ]
+    if question.request_rate:
+        rows = [row | devices_for_rate(row, question.request_rate) for row in rows]
     return {
         "version": RESULT_VERSION,
         "model": {
@@ -54,11 +64,16 @@ def result_of(question: Question, answer: Answer, pairs: list[Row]) -> dict[str,
             "expert_precision": str(precision.experts),
             "dense_precision": str(precision.dense),
             "kv_bits": precision.kv,
+            "engine": settings.engine.name,
+            "arrivals": settings.arrivals,
+            "request_rate": question.request_rate,
         },
         "devices": {device.name: {"sources": device.sources} for device in question.devices},
         "balance": _balance_used(question),
         "notes": answer.notes,
-        "rows": pairs + answer.rows,
+        "expected_error": {row["phase"]: expected_error(row["phase"], settings.engine.name)._asdict() for row in rows},
+        "rows": rows,
+        "launch": launches(question, answer.rows),
         "nothing_fits": why_nothing_fits(question, answer),
         "rejected": answer.rejected,
     }
@@ -80,7 +95,7 @@ def _balance_used(question: Question) -> str:
 
 def print_result(console: Console, result: dict[str, Any], top: int, rejected: bool) -> None:
     def say(text: str = "") -> None:
-        console.print(text, soft_wrap=True)
+        console.print(text, soft_wrap=True, markup=False, emoji=False)
 
     model, settings = result["model"], result["settings"]
     limits = [f"{name.upper()} {_limit(settings[f'{name}_limit_ms'])}" for name in ("ttft", "tpot")]
@@ -88,7 +103,8 @@ def print_result(console: Console, result: dict[str, Any], top: int, rejected: b
         f"{model['name']}: {model['parameters'] / 1e9:,.1f}B parameters ({model['active_parameters'] / 1e9:,.1f}B "
         f"active), experts in {settings['expert_precision']}, {model['kv_bytes_per_token']:,} KV bytes per token"
     )
-    say(f"{settings['input_length']:,} tokens in, {settings['output_length']:,} out; {', '.join(limits)}")
+    engine = settings["engine"] or "a typical engine (--engine names one)"
+    say(f"{settings['input_length']:,} tokens in, {settings['output_length']:,} out; {', '.join(limits)}; {engine}")
     say(result["balance"])
     several = len(result["devices"]) > 1
     for phase in dict.fromkeys(row["phase"] for row in result["rows"]):
@@ -99,8 +115,19 @@ def print_result(console: Console, result: dict[str, Any], top: int, rejected: b
         shown.sort(key=lambda row: -row["tokens_per_s_per_device"])
         say(f"\n{_TITLES[phase]} (the best {len(shown)} of {len(rows)}):")
         _print_table(console, shown, [("Device", lambda row: row["device"])] * several + _columns(rows[0]))
+        error = result["expected_error"][phase]
+        say(
+            f"Expected error: {error['median']:.0%} at the median and {error['worst']:.0%} at worst, on "
+            f"{error['runs']} published runs that no constant is fitted to."
+        )
+        if rate := settings["request_rate"]:
+            say(_fewest_devices(rows, rate))
     if result["rows"]:
         say("\nTime %: attention / dense layers / experts / exposed communication / engine; * two-batch overlap.")
+    for launch in result["launch"]:
+        say(f"\nTo launch {launch['parallel']} ({launch['phase']}) on {launch['device']} with {launch['engine']}:")
+        for line in (launch["command"], *launch["notes"]):
+            say(f"  {line}")
     for row in result["nothing_fits"]:
         say(
             f"\nNothing fits ({row['phase']}) on {row['num_devices']} {row['device']}. "
@@ -123,13 +150,26 @@ _ADVICE = {
 }
 
 
+def _fewest_devices(rows: list[Row], rate: float) -> str:
+    balanced = min(row["devices_for_rate"] for row in rows)
+    text = f"{rate:,g} requests/s need {balanced:,} devices with balancing"
+    if rows[0]["tokens_per_s_per_device_unbalanced"] is None:
+        return f"{text}. Give --load to see how many they need without."
+    unbalanced = min(filter(None, (row["devices_for_rate_unbalanced"] for row in rows)), default=None)
+    return f"{text}, and {unbalanced:,} without." if unbalanced else f"{text}; without it, no layout keeps the limits."
+
+
 def _limit(ms: float | None) -> str:
     return "unlimited" if ms is None else f"at most {ms:,g} ms"
 
 
 def _columns(first: Row) -> list[Column]:
     def number(title: str, key: str, style: str = ",.0f") -> list[Column]:
-        return [] if first[key] is None else [(title, lambda row: format(row[key], style))]
+        return (
+            []
+            if first.get(key) is None
+            else [(title, lambda row: "-" if row[key] is None else format(row[key], style))]
+        )
 
     loaded = first["tokens_per_s_per_device_unbalanced"] is not None
     figures = [
@@ -139,6 +179,7 @@ def _columns(first: Row) -> list[Column]:
         *number("No\nbalancing", "tokens_per_s_per_device_unbalanced"),
         *number("With\neplb" if loaded else "Tokens/s", "tokens_per_s_per_device"),
         *number("Perfect\nbalance", "tokens_per_s_per_device_perfect"),
+        *number("Devices\nneeded", "devices_for_rate"),
     ]
     if first["phase"] == "ratio":
         return [
@@ -173,7 +214,7 @@ def _print_table(console: Console, rows: list[Row], columns: list[Column]) -> No
     for title, _ in columns:
         table.add_column(title, justify="left" if title in ("Device", "Layout", "Prefill", "Decode") else "right")
     for row in rows:
-        table.add_row(*(cell(row) for _, cell in columns))
+        table.add_row(*(Text(cell(row)) for _, cell in columns))
     # At its own width: a narrow terminal would otherwise cut digits off.
     table.width = console.measure(table, options=console.options.update_width(1000)).maximum
     console.print(table, crop=False)

@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 from multiprocessing import get_context
 
 from eplb.core import InvalidArgumentError, ModelShape
+from eplb.sizing._accuracy import caveats
 from eplb.sizing._batch import Choice, Row, best_row, distance, every_batch, identity, rejection
 from eplb.sizing._device import DeviceProfile
 from eplb.sizing._estimate import memory_of
 from eplb.sizing._imbalance import DECODE_DRIFT, PREFILL_DRIFT, RecordedLoad, Skew, drift_excess
 from eplb.sizing._parallel import Deployment, Sizes
+from eplb.sizing._refusals import check_engine, refusal
 from eplb.sizing._settings import Phase, Settings, require
 
 Task = tuple[Deployment, Phase]
@@ -32,12 +34,16 @@ class Question:
     sizes: Sizes = field(default_factory=Sizes)
     loads: tuple[RecordedLoad, RecordedLoad] | None = None  # of prefill and of decode
     balance: float | None = None  # to assume without a load; by default, what a stock balancer reaches
+    request_rate: float | None = None  # per second, to count devices for
     curves: bool = False  # give each row the rows of its smaller batches, as `curve`
 
     def __post_init__(self) -> None:
         if self.balance is not None:
             require("--balance", self.balance, 0.001 <= self.balance <= 1, "mean over peak rank load, above 0 to 1")
+        if self.request_rate is not None:
+            require("--request-rate", self.request_rate, 0 < self.request_rate <= 1e9, "requests per second, above 0")
         for device in self.devices:
+            check_engine(self.settings.engine.name, device)
             most = min(device.max_devices, _MOST_DEVICES)
             for count in self.instances.values():
                 if not 1 <= count <= most:
@@ -73,6 +79,8 @@ def search(question: Question, jobs: int = 1) -> Answer:
     answer.rows.sort(key=lambda row: (phases.index(row["phase"]), -row["tokens_per_s_per_device"]))
     if failed := [row for row in answer.rejected if row["limit"] == "error"]:
         answer.notes.append(f"{len(failed)} layouts could not be priced; the first: {failed[0]['reason']}")
+    notes = (note for device in question.devices for note in caveats(question.model, device, question.settings))
+    answer.notes += dict.fromkeys(notes)
     return answer
 
 
@@ -118,6 +126,8 @@ def _price_one(question: Question, deployment: Deployment, phase: Phase, plans: 
     if fault or not spares:
         fault = fault or f"the spare slots would make a rank of EP {ep} hold an expert twice"
         return identity(deployment, phase) | {"reason": fault, "limit": "shape"}
+    if refused := refusal(deployment, deployment.settings.engine.name):
+        return identity(deployment, phase) | {"reason": refused, "limit": "engine"}
 
     # Memory comes first, so that nothing is planned for slots that cannot be had.
     least_batch = deployment.settings.batch_range[0]

@@ -71,7 +71,7 @@ class _Pass:
     """The kernels and collectives of one batch on its slowest rank."""
 
     def __init__(self, deployment: Deployment, step: Step) -> None:
-        self.model, self.device = deployment.model, deployment.device
+        self.model, self.device = deployment.model, deployment.device.for_ranks(deployment.parallel.ep)
         self.settings, self.parallel = deployment.settings, deployment.parallel
         self.deployment, self.step = deployment, step
         self.prefills = np.greater(step.prefill_tokens, 0)
@@ -154,6 +154,7 @@ class _Pass:
     def _attend(self, mixer: Mixer, layers: int) -> None:
         settings, step, tp = self.settings, self.step, self.parallel.tp
         entry_bytes = mixer.entry_bytes(settings.precision.kv, tp, self.deployment.scaled_cache)
+        latent = mixer.kv_rank > 0
         # The indexer scores every entry, in 8 bits, which takes half as long.
         scoring = mixer.index_heads * mixer.index_dim / mixer.stride
 
@@ -161,7 +162,7 @@ class _Pass:
             context: float = settings.decode_context
             flops = mixer.attended(context) * kernels.attention_flops(mixer, tp, absorbed=True) + context * scoring
             traffic = mixer.attended(context) * entry_bytes + context / mixer.stride * mixer.index_bytes
-            time = kernels.attention(self.device, self.decode_tokens * flops, step.decode_requests * traffic)
+            time = kernels.attention(self.device, self.decode_tokens * flops, step.decode_requests * traffic, latent)
             self._add("attention", layers, time)
         if np.any(step.prefill_tokens):
             # Cached tokens are not computed again, but they are still attended to, and each chunk reads them anew.
@@ -173,7 +174,7 @@ class _Pass:
                 plain = mixer.head_dim - (mixer.kv_head_width - mixer.kv_rank)
                 flops += earlier * mixer.kv_rank * (mixer.heads // tp) * (plain + mixer.value_dim)
             traffic = (1 + earlier * mixer.attended(context) / context) * entry_bytes
-            time = kernels.attention(self.device, step.prefill_tokens * flops, step.prefill_tokens * traffic)
+            time = kernels.attention(self.device, step.prefill_tokens * flops, step.prefill_tokens * traffic, latent)
             self._add("attention", layers, time)
 
     def _recur(self, mixer: Mixer, layers: int) -> None:
@@ -208,9 +209,10 @@ class _Pass:
         self._add("dense", layers, kernels.product(self.device, rows, inputs * outputs, inputs + outputs, bits))
 
     def _small(self, part: str, layers: int, traffic: Amount, launches: int = 1) -> None:
-        self._add(part, layers, kernels.vector(self.device, traffic, launches * self.settings.engine.small_kernels))
+        self._add(part, layers, kernels.vector(self.device, traffic, launches))
 
     def _add(self, part: str, layers: int, time: KernelTime) -> None:
+        time = time._replace(fixed=time.fixed * self.settings.engine.fixed_share)
         for bound, seconds in zip(time._fields, time, strict=True):
             self.seconds[bound] = self.seconds[bound] + layers * seconds
             self.seconds[part] = self.seconds[part] + layers * seconds

@@ -131,3 +131,12 @@ def test_a_schedule_that_lets_migration_delay_dispatch_is_warned_of(qos):
 )
 def test_an_impossible_request_is_refused(qos, arguments, cause):
     assert cause in qos(arguments)
+
+
+def test_any_moe_config_gives_priorities(cli, tmp_path):
+    config = {"model_type": "new", "num_hidden_layers": 3, "num_experts": 4, "num_experts_per_tok": 2}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"hidden_size": 64, "moe_intermediate_size": 32}))
+    status, out, _ = cli("qos", "--model", tmp_path, "--dp", "4", "--disaggregated", "--json")
+    found = json.loads(out)
+    assert status == 0 and found["domains"]["migration"]["total_bytes"] == 4 * 3 * 64 * 32 * 2
+    assert "rough guess" in found["warnings"][0]

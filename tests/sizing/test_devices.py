@@ -7,7 +7,9 @@ from eplb.sizing._device import device_names, read_device
 
 
 def test_every_built_in_profile_opens_and_names_its_sources():
-    assert {"h100", "h200", "h800", "h20", "a2", "a3"} <= set(device_names())
+    assert {"h100", "h200", "h800", "h20", "a2", "a3", "a100", "b200", "gb200", "gb300", "mi300x"} <= set(
+        device_names()
+    )
     assert all(read_device(name).sources for name in device_names())
     h800, h100 = read_device("H800"), read_device("h100")
     assert (h800.name, h800.node_gb_per_s, h800.tflops_8bit) == ("h800", 200, h100.tflops_8bit)
@@ -42,6 +44,8 @@ def test_a_profile_can_change_one_figure_of_another(tmp_path, text):
         ("base: h100\ndevices_per_node: 2.5", "whole number"),
         ("base: h100\nfull_mesh: 3", "true or false"),
         ("base: h100\nmemory_gib: 80\nmemory_gib: 96", "appears twice"),
+        ("base: h100\nfp8_as: fp4", "one of fp8"),
+        ("base: h100\nname: " + "x" * 2000, "Shorten it"),
         ("- h100", "not a device profile"),
     ],
 )

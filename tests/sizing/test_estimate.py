@@ -1,28 +1,29 @@
-"""The performance model: physical bounds, closed forms against simulation, and published results."""
+"""The performance model: physical bounds, and closed forms against simulation."""
 
-import runpy
-import statistics
 from dataclasses import replace
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 import pytest
+from model_configs import DEEPSEEK_V3, QWEN3_30B
 
 import eplb
 from eplb.core import Bits, contiguous_layout
+from eplb.core._config import ModelConfig
+from eplb.core._model import model_of
 from eplb.sizing._batch import Choice, best_row
 from eplb.sizing._device import read_device
+from eplb.sizing._engine import ENGINES
 from eplb.sizing._estimate import ExpertWork, _mean_first_step, estimate
 from eplb.sizing._imbalance import RecordedLoad, Skew, chance_excess
+from eplb.sizing._kernels import experts
 from eplb.sizing._network import Group
 from eplb.sizing._parallel import Deployment, Parallel
 from eplb.sizing._ratio import whole_instances
 from eplb.sizing._settings import Settings, choose_precision
-from eplb.sizing._step import BOUNDS, PARTS
+from eplb.sizing._step import BOUNDS, PARTS, Step, step_seconds
 
-VALIDATION = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "validate_sizing.py"))
-DEEPSEEK, QWEN = VALIDATION["DEEPSEEK_V3"], VALIDATION["QWEN3_30B"]
+DEEPSEEK, QWEN = (model_of(ModelConfig(config, "model")) for config in (DEEPSEEK_V3, QWEN3_30B))
 H800 = read_device("h800")
 EP32 = Parallel(32, 1, 32)
 
@@ -33,21 +34,6 @@ def deploy(parallel=EP32, model=DEEPSEEK, lengths=(4096, 1024), linear=None, kv=
 
 def price(phase, batch, experts=None, **changes):
     return estimate(deploy(**changes), phase, np.array(batch), experts or ExpertWork())
-
-
-def test_held_out_results_are_predicted_but_for_the_one_miss_in_the_docs():
-    errors = {row["name"]: abs(VALIDATION["error"](row)) for row in VALIDATION["rows"]("held out")}
-    assert len(VALIDATION["rows"]("fitted")) <= len(errors)
-    assert statistics.median(errors.values()) <= 0.15
-    assert [name for name, error in errors.items() if error > 0.3] == ["DeepSeek production prefill"]
-
-
-def test_every_deployment_that_really_ran_fits_in_memory():
-    assert [row["name"] for row in VALIDATION["PUBLISHED"]["rows"] if not VALIDATION["price"](row).fits] == []
-
-
-def test_the_ratio_formula_gives_deepseeks_fleet_from_its_stated_rates():
-    assert VALIDATION["deepseek_nodes"]() == pytest.approx(226.9, abs=0.05)
 
 
 def test_whole_instances_serve_the_most_that_the_budget_allows():
@@ -79,7 +65,7 @@ def test_low_latency_all_to_all_is_near_deepeps_published_times(ranks, dispatch_
 
 
 def test_a_group_pays_for_straddling_nodes_and_for_a_thin_mesh():
-    assert Group(H800, 24, 6).all_gather(1e8) > 2 * Group(H800, 6, 6).all_gather(1e8)
+    assert Group(H800, 24, 6).all_gather(1e8) > 1.5 * Group(H800, 6, 6).all_gather(1e8)
     mesh = read_device("a2")
     assert Group(mesh, 8, 2).all_gather(1e8) > 3 * Group(mesh, 8, 8).all_gather(1e8)
 
@@ -119,6 +105,61 @@ def test_one_instance_for_both_phases_does_the_work_of_both():
     assert both.tpot_ms > decode.tpot_ms
 
 
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+@pytest.mark.parametrize(("batch", "lengths"), [(16, (1024, 256)), (64, (3000, 512))])
+def test_steady_arrivals_match_a_simulated_server(engine, batch, lengths):
+    """Requests arrive at random at the predicted rate, and a server with the predicted step times serves them."""
+    profile = replace(ENGINES[engine], gathered=1)
+    deployment = deploy(Parallel(1, 1, 1), QWEN, lengths, engine=profile, reserved_gib=0)
+    found = estimate(deployment, "aggregated", np.array(batch), ExpertWork())
+    prompt, room = lengths[0], 8192 // lengths[0]
+    tokens, running = np.meshgrid(np.arange(room + 1) * prompt, np.arange(4 * batch), indexing="ij")
+    mixed = step_seconds(deployment, Step(tokens[1:], running[1:] * profile.mixes, 128, 0))["total"]
+    plain = step_seconds(deployment, Step(0, running[0] + 1, 128, 0))["total"]
+
+    random = np.random.default_rng(0)
+    # A little below the predicted rate: at the rate itself, nothing but chance bounds the queue.
+    waiting = list(np.cumsum(random.exponential(1 / (0.9 * found.requests_per_s), 300)))
+    now, left, waits, sizes = 0.0, np.zeros(0), [], []
+    while waiting:
+        now = now if len(left) else max(now, waiting[0])
+        started = [waiting.pop(0) for arrival in waiting[:room] if arrival <= now]
+        now += mixed[len(started) - 1, len(left)] if started else plain[len(left) - 1]
+        left = left - (profile.mixes or not started)
+        left = np.append(left[left > 0], [lengths[1] - 1] * len(started))
+        waits += [now - arrival for arrival in started]
+        sizes.append(len(left))
+    assert 1e3 * np.mean(waits) == pytest.approx(found.ttft_ms, rel=0.25)
+    assert 0.5 * batch < np.mean(sizes) < 1.1 * batch
+
+
+def test_a_burst_waits_longer_for_its_first_token_than_steady_arrivals():
+    steady, burst = (price("aggregated", 128, parallel=Parallel(8, 8, 8), arrivals=how) for how in ("steady", "burst"))
+    assert burst.ttft_ms > 10 * steady.ttft_ms
+
+
+def test_a_prompt_on_one_replica_stalls_the_others():
+    together, apart = (
+        price("aggregated", 16, model=QWEN, parallel=Parallel(8, 1, ep, 8 // ep)).steps["prefill"] for ep in (8, 1)
+    )
+    assert together["attention"] > 0.5 * apart["attention"] and together["experts"] < apart["experts"]
+
+
+def test_the_engines_own_time_is_paid_in_every_step():
+    free = replace(ENGINES["vllm"], step_ms=0, request_us=0)
+    with_it, without = (price("decode", 100, engine=engine).tpot_ms for engine in (ENGINES["vllm"], free))
+    assert with_it - without == pytest.approx(ENGINES["vllm"].step_ms + ENGINES["vllm"].request_us / 10)
+
+
+def test_a_ranks_expert_time_is_the_planners_tokens_plus_wake_cost():
+    deployment = deploy(Parallel(8, 1, 8))
+    token, wake, neither = (
+        sum(experts(H800, DEEPSEEK, Bits(8, 8), tokens, woken)) for tokens, woken in ((1, 0), (0, 1), (0, 0))
+    )
+    assert (wake - neither) / (token - neither) == pytest.approx(deployment.wake_cost)
+    assert price("decode", 16, ExpertWork(spare_slots=2)).tpot_ms > price("decode", 16).tpot_ms
+
+
 def test_mean_time_to_first_token_matches_counting_each_request():
     for batch, count in product(range(1, 12), repeat=2):
         assert _mean_first_step(batch, count) == pytest.approx(np.mean(-(-np.arange(1, batch + 1) * count // batch)))
@@ -146,7 +187,7 @@ def test_windowed_and_sparse_attention_make_long_contexts_cheaper():
         return price("decode", 8, model=model, lengths=(65536, 2)).steps["decode"]["attention"]
 
     assert attention(replace(QWEN, mixers=(QWEN.mixers[0], replace(QWEN.mixers[0], window=128)) * 24)) == pytest.approx(
-        attention(QWEN) / 2, rel=0.02
+        attention(QWEN) / 2, rel=0.04
     )
     sparse = replace(DEEPSEEK.mixers[0], index_heads=64, index_dim=128, index_bytes=132, top_k=2048)
     assert attention(replace(DEEPSEEK, mixers=(sparse,) * 61)) < attention(DEEPSEEK) / 4

@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import shlex
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
@@ -93,7 +94,7 @@ def test_each_phase_can_have_its_own_load(result, skewed):
 
 
 def test_the_ratio_fills_the_budget_with_whole_instances_within_the_limits(result, skewed):
-    best = result(f"{RATIO} --num-devices 50 --tpot-limits 20 {skewed}")["rows"][0]
+    best = result(f"{RATIO} --num-devices 50 --ep-sizes 2 --moe-dp-sizes 1 --tpot-limits 20 {skewed}")["rows"][0]
     prefills, decodes = best["prefill_instances"], best["decode_instances"]
     assert best["phase"] == "ratio" and best["tpot_ms"] <= 20
     assert 44 < best["num_devices"] == 2 * prefills + 4 * decodes <= 50
@@ -178,7 +179,7 @@ def test_one_layouts_failure_is_reported_and_the_rest_survive(result, monkeypatc
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("--device b300", "unknown device 'b300'. Choose from a2, "),
+        ("--device b300", "unknown device 'b300'. Choose from a100, "),
         ("--device", "--device is missing"),
         ("--tp-sizes 16", "devices is 8. On 8 devices, choose from 1, 2, 4, 8."),
         ("--tp-sizes 3", "TP 3 does not divide the 8 devices"),
@@ -200,6 +201,10 @@ def test_one_layouts_failure_is_reported_and_the_rest_survive(result, monkeypatc
         ("--plot curves.gif", "Choose from .png"),
         ("--csv missing/rows.csv", "cannot write"),
         ("--image-height 512", "images are not priced"),
+        ("--engine tgi", "vllm"),
+        ("--engine trtllm --device a3", "does not run on a3. Choose from vllm-ascend, sglang"),
+        ("--arrivals soon", "steady or burst"),
+        ("--request-rate nan", "--request-rate is nan"),
         ("--jobs 0", "--jobs is 0"),
         ("--ratio", "needs --prefill-devices-per-instance"),
         (f"{RATIO} --disagg", "two modes"),
@@ -246,3 +251,90 @@ def test_newer_spellings_of_msmodeling_are_accepted(result):
     layout = "--tp-sizes 1 --ep-sizes 8 --num-mtp-tokens 2"
     newer = result(f"{layout} --devices h20 a2 --mtp-acceptance-rates 0.5 0.1 --mxfp4-group-size 32")
     assert newer == result(f"{layout} --device h20 a2 --mtp-acceptance-rate 0.5 0.1")
+
+
+BLOCKS = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+
+
+@pytest.mark.parametrize(("engine", "most"), [("", 2), ("--engine sglang", 2), ("--engine vllm", 8)])
+def test_experts_are_not_cut_through_their_fp8_blocks(result, engine, most):
+    found = result(f"{engine} --tp-sizes 8 --moe-dp-sizes 1", **BLOCKS)
+    assert max(row["moe_tp"] for row in found["rows"]) == most  # 768 is 6 blocks; vLLM can cut a block in four
+    assert most == 8 or "parts of 96, which is no multiple" in found["rejected"][0]["reason"]
+
+
+@pytest.mark.parametrize(
+    ("engine", "layouts"),
+    [
+        ("vllm", {(1, 1), (1, 4), (2, 1), (2, 4), (4, 1), (4, 4)}),
+        ("trtllm", {(t, e) for t in (1, 4) for e in (1, 2, 4)}),
+    ],
+)
+def test_only_layouts_that_the_engine_starts_with_are_ranked(result, engine, layouts):
+    found = result(f"--engine {engine} --num-devices 4")
+    assert sorted((row["tp"], row["ep"]) for row in found["rows"]) == sorted(layouts)
+    assert {row["limit"] for row in found["rejected"]} == {"engine"}
+
+
+@pytest.mark.parametrize(
+    ("options", "flags"),
+    [
+        ("", "--tensor-parallel-size 1 --data-parallel-size 8 --enable-expert-parallel --max-num-seqs 6"),
+        ("--engine sglang", "--tp-size 8 --attn-dp-size 8 --ep-size 8 --max-running-requests 48"),
+        ("--engine trtllm", "--tp_size 8 --ep_size 8 --enable_attention_dp --max_batch_size 6"),
+        ("--spare-slots 2", """--enable-eplb --eplb-config '{"num_redundant_experts":16}'"""),
+        ("--device a2 --spare-slots 1", '"dynamic_eplb":true,"num_redundant_experts":8'),
+        ("--engine sglang --num-devices 16 --ep-sizes 16", "--nnodes 2 --node-rank $NODE_RANK"),
+    ],
+)
+def test_the_launch_command_gives_the_best_row(size, result, tmp_path, options, flags):
+    options = f"--tp-sizes 1 --batch-range 6 6 {options}" + " --ep-sizes 8" * ("--ep" not in options)
+    (launch,) = result(options)["launch"]
+    assert flags in launch["command"] and str(tmp_path) in shlex.split(launch["command"])
+    assert launch["command"] in size(options)[1]
+
+
+def test_a_request_rate_gives_the_devices_with_and_without_balancing(size, result, skewed):
+    options = f"{skewed} --tp-sizes 1 --ep-sizes 8 --spare-slots 1 --request-rate 5000"
+    (row,) = result(options)["rows"]
+    ours, without = row["devices_for_rate"], row["devices_for_rate_unbalanced"]
+    for devices, key in ((ours, RATES[1]), (without, RATES[0])):
+        assert devices % 8 == 0 and (devices - 8) * row[key] < 5000 * 512 <= devices * row[key]
+    assert ours < without and f"need {ours:,} devices with balancing, and {without:,} without" in size(options)[1]
+
+
+def test_a_request_rate_counts_both_kinds_of_instance(result):
+    pair = result(f"{RATIO} --tp-sizes 1 --request-rate 900")["rows"][0]
+    needed = sum(-(-900 // pair[side]["requests_per_s"]) * pair[side]["num_devices"] for side in ("prefill", "decode"))
+    assert (pair["devices_for_rate"], pair["devices_for_rate_unbalanced"]) == (needed, None)
+
+
+def test_fp4_is_priced_as_fp4_only_where_the_device_has_it(result):
+    def arithmetic(action):
+        found = result(
+            f"--device b200 h200 --num-devices 1 --disagg --batch-range 4 4 --quantize-linear-action {action}"
+        )
+        steps = {row["device"]: row["steps"]["prefill"] for row in found["rows"] if row["phase"] == "prefill"}
+        return [steps[name]["ms_by_part"]["experts"] for name in ("b200", "h200")], found["notes"]
+
+    (four, notes), (eight, _) = arithmetic("NVFP4"), arithmetic("FP8")
+    assert four[0] < eight[0] and four[1] > eight[1]
+    assert (
+        [note for note in notes if "FP4" in note]
+        == [note for note in notes if note.startswith("h200 has no FP4")]
+        != []
+    )
+
+
+def test_every_result_states_its_error_and_what_no_run_checks(size):
+    _, out, _ = size("--device mi300x h100 --disagg --num-devices 1")
+    assert out.count("Expected error:") == 2 and "profile of mi300x" in out and "profile of h100" not in out
+
+
+def test_names_stay_text_in_the_table_the_csv_and_the_plot(size, tmp_path):
+    (tmp_path / "odd.yaml").write_text("base: h100\nname: '=2+5$\\foo$[/b]'")
+    status, out, _ = size("--device odd.yaml h200 --num-devices 1 --csv rows.csv --plot curves.svg")
+    with open("rows.csv") as file:
+        cells = [cell for line in csv.reader(file) for cell in line]
+    assert status == 0 and "=2+5$\\foo$[/b]" in out
+    assert any("=2+5" in cell for cell in cells) and not any(cell.startswith("=") for cell in cells)

@@ -14,4 +14,6 @@ node_latency_us: 1
 network_gb_per_s: 25
 network_latency_us: 3
 matrix: 0.93
+expert_matrix: 0.93
 attention: 0.85
+latent: 0.85

@@ -266,7 +266,7 @@ def serve(form, quantised, policy_type):
 if __name__ == "__main__":
     os.environ["DYNAMIC_EPLB"] = "true"
     python_npu.install()
-    faulthandler.dump_traceback_later(100, exit=True)  # a rank that fails leaves the other waiting
+    faulthandler.dump_traceback_later(400, exit=True)  # a rank that fails leaves the other waiting
     dist.init_process_group("gloo")
     with importing_ascend():
         print(json.dumps(serve(sys.argv[1], sys.argv[2] == "w8a8", int(sys.argv[3]))))

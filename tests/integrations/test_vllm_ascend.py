@@ -19,7 +19,7 @@ from eplb import EplbError, balance
 from eplb.integrations.vllm_ascend import on_worker
 from eplb.integrations.vllm_ascend._engine import AscendEngine
 
-pytestmark = pytest.mark.engines
+pytestmark = [pytest.mark.engines, pytest.mark.timeout(500)]
 
 
 def serve(*args, **variables):

@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 import pytest
-from engines.checkpoints import EXPERTS, LAYERS, PROMPT_TOKENS, PROMPTS, TOP_K
+from engines.checkpoints import EXPERTS, LAYERS, NEW_TOKENS, PROMPT_TOKENS, PROMPTS, TOP_K
 from engines.operating import Operator
 from engines.servers import StartError, eplb_flags, fetch, free_port
 from thread_ranks import random_layout
@@ -42,7 +42,8 @@ def test_an_engine_boots_into_a_saved_layout_and_records_its_load_without_moving
         time.sleep(0.1)
     load = read_load(recording)
     assert load.shape[1:] == (LAYERS, EXPERTS)
-    # A warm-up pass would be larger than any real one.
+    # No warm-up, dummy or padding token is in it. The newest steps may still be missing.
+    assert 0 < load[:, 0].sum() <= server.answers_checked * (PROMPT_TOKENS + NEW_TOKENS - 1) * TOP_K
     assert load.sum(2).max() <= PROMPTS * PROMPT_TOKENS * TOP_K
     assert cli("advise", recording, "--ranks", 2)[0] == 0
 

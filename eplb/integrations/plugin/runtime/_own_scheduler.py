@@ -46,6 +46,8 @@ class OwnScheduler:
         self._options: dict[str, Any] = {"host": host, **from_file, **options}
         self._options.setdefault("port", _usual_port_if_free(self._options["host"]))
         self._folder = Path(tempfile.mkdtemp(prefix="eplb-"))  # which only this user may open
+        # So that a pause or a drain outlives a scheduler that dies.
+        self._options.setdefault("state", str(self._folder / "state"))
         given = self._options.get("auth_key") or os.environ.get("EPLB_AUTH_KEY")
         self.key = os.fsdecode(given) if given else secrets.token_hex(32)
         self._options["auth_key"] = self.key

@@ -29,7 +29,7 @@ def _config(kind, width):
     latent = {"q_lora_rank": 64, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128}
     yarn = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 256, "rope_theta": 1e4}
     yarn |= {"beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
-    routing = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+    routing = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
     return tf.DeepseekV3Config(**common, **_GROUPED, **latent, **routing, num_key_value_heads=4, rope_parameters=yarn)
 
 

@@ -36,7 +36,8 @@ def test_answers_stay_through_moves_a_rollback_a_reload_and_a_killed_scheduler(n
     server = start(engine, checkpoint(kind), flags, **RUNTIME, **variables)
     operator = Operator(server, jobs, prompts=2 if variables is INTERPRETED else None)
     assert Path(server.contact[-1]).read_text() not in server.output
-    assert ("replicas differ" in server.output) == (kind == "stacked")
+    # vLLM loads no spare slots from stacked tensors, nor for this draft model.
+    assert ("replicas differ" in server.output) == (kind in ("stacked", "glm-mtp"))
     # With data parallelism, the other rank is idle for now.
     operator.serve_until_experts_move(rank=0 if "-dp" in name else None)
 

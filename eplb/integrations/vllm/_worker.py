@@ -19,12 +19,12 @@ _PARTIAL_UPDATES = ("start_weight_update", "start_draft_weight_update", "update_
 _READS = ("save_sharded_state", "save_tensorized_model", "compute_weight_checksums")
 
 
-class _Pass(NamedTuple):
+class _ForwardPass(NamedTuple):
     counts: bool
     phase: str | None
 
 
-_DUMMY = _Pass(False, None)
+_DUMMY = _ForwardPass(False, None)
 
 
 def _refuse_unsupported(config: Any) -> None:
@@ -79,7 +79,7 @@ class WorkerHooks:
         self._worker, self._engine, self._settings = worker, engine, RuntimeSettings.from_environment()
         self._warm = False
         self._counts = True
-        self._unstepped: _Pass | None = None  # a pass that no step has followed yet
+        self._unstepped: _ForwardPass | None = None  # a pass that no step has followed yet
         # vLLM's own mover never runs, so it gets no thread and the communicator that needs nothing.
         theirs = worker.vllm_config.parallel_config.eplb_config
         theirs.use_async, theirs.communicator = False, "torch_gloo"
@@ -160,7 +160,7 @@ class WorkerHooks:
         if self._unstepped is not None:
             self._step()
 
-    def _before_pass(self, coming: _Pass) -> None:
+    def _before_pass(self, coming: _ForwardPass) -> None:
         if self._warm:
             self._catch_up()
             self._balancers.begin_pass()
@@ -168,7 +168,7 @@ class WorkerHooks:
 
     def _before_batch(self, scheduler_output: Any) -> None:
         if scheduler_output.total_num_scheduled_tokens:
-            self._before_pass(_Pass(self._counts, _phase(scheduler_output)))
+            self._before_pass(_ForwardPass(self._counts, _phase(scheduler_output)))
 
     def _after_update(self, *_: Any, **__: Any) -> None:
         if self._warm:

@@ -97,7 +97,32 @@ def mla_decode_kvcache(out, query, cache, scale, table, lengths):
         out[request] = (query[request] @ latent.T * scale).softmax(-1) @ latent[:, : out.shape[-1]]
 
 
+def rejection_greedy_sample_kernel_impl(out, draft_ends, drafts, targets, bonus, is_greedy, _):
+    """Keep the target model's tokens up to the first that the draft got wrong, or all and one more."""
+    ends = draft_ends.tolist()
+    for request, (first, last) in enumerate(zip([0, *ends], ends, strict=False)):
+        right = int((drafts[first:last] == targets[first:last]).cumprod(0).sum())
+        tokens = torch.cat([targets[first:last], bonus[request].view(1)])[: right + 1]
+        out[request, : len(tokens)] = tokens
+
+
+def eagle_prepare_next_token_padded_kernel_impl(sampled, discarded, backup, following, kept, words, _, requests):
+    valid = (sampled[:requests] >= 0) & (sampled[:requests] < words) & ~discarded[:requests, None]
+    kept[:requests] = valid.sum(1)
+    last = sampled[torch.arange(requests), kept[:requests] - 1]
+    following[:requests] = torch.where(kept[:requests] > 0, last, backup[:requests])
+
+
+def eagle_prepare_inputs_padded_kernel_impl(draft_ends, kept, starts, to_sample, rejected, requests):
+    drafts = draft_ends[:requests].diff(prepend=draft_ends.new_zeros(1))
+    rejected[:requests] = (drafts + 1 - kept[:requests]) * (drafts > 0)
+    to_sample[:requests] = starts[1 : requests + 1] - 1 - rejected[:requests]
+
+
 VLLM_OPS = (
+    rejection_greedy_sample_kernel_impl,
+    eagle_prepare_next_token_padded_kernel_impl,
+    eagle_prepare_inputs_padded_kernel_impl,
     init_cpu_memory_env,
     get_scheduler_metadata,
     prepack_moe_weight,

@@ -63,7 +63,7 @@ class Rank:
         self.migration = QuickMigration(engine.start, EXPERTS, index, self, self.wake)
         self.plans, self.passes, self.steps, self.ticket, self.frozen_until = [], 0, 0, 0, 0.0
         self.copying = self.paused = self.closed = self.woken = False
-        self.waits, self.thread = None, self.serve()
+        self.waits, self.served_live, self.thread = None, None, self.serve()
 
     def serve(self):
         world, engine, chance = self.world, self.engine, self.world.random
@@ -85,11 +85,13 @@ class Rank:
                 self.close()
 
     def start_pass(self):
-        engine, layout = self.engine, self.migration.live.layout
+        engine, live = self.engine, self.migration.live
         self.passes += 1
-        if engine.served.setdefault(self.passes, layout.tobytes()) != layout.tobytes():
+        if live is not self.served_live:
+            self.served_live, self.served, self.own = live, live.layout.tobytes(), live.layout[:, self.index].tolist()
+        if engine.served.setdefault(self.passes, self.served) != self.served:
             self.world.fail("ranks serve different layouts")
-        if self.slots != layout[:, self.index].tolist():
+        if self.slots != self.own:
             self.world.fail("slots differ from the layout")
         if (least := min([rank.passes for rank in engine.ranks])) > engine.started_by_all:
             engine.started_by_all = least
@@ -99,8 +101,9 @@ class Rank:
                     rank.rouse(0.0)
 
     def rouse(self, delay):
-        self.ticket, self.waits = self.ticket + 1, None
-        self.world.after(delay, self, self.go_on, self.ticket)
+        world, self.ticket, self.waits = self.world, self.ticket + 1, None
+        world.order += 1  # as World.after, without the cost of a call
+        heappush(world.events, (world.now + delay, world.order, self, self.go_on, self.ticket))
 
     def go_on(self, ticket):
         if ticket != self.ticket:
@@ -403,7 +406,7 @@ class World:
         time, order, rank, action, argument = heappop(self.events)
         if time > self.now:
             self.now = time
-        if rank.frozen_until <= time and self.strikes("freeze"):
+        if rank.frozen_until <= time and self.rates.get("freeze") and self.strikes("freeze"):
             rank.frozen_until = time + self.random() * 3 * TIMEOUT
         if rank.frozen_until > time:
             heappush(self.events, (rank.frozen_until, order, rank, action, argument))

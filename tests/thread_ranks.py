@@ -16,17 +16,21 @@ from eplb.worker import DynamicDispatcher, ExpertParallelLayer, TaskPayload, Tas
 HIDDEN = 8
 
 
+def make_group(store, rank, ranks):
+    group, gloo = dist.ProcessGroup(store, rank, ranks), dist.ProcessGroup.BackendType.GLOO
+    backend = dist.ProcessGroupGloo(dist.PrefixStore("ep", store), rank, ranks, timedelta(seconds=60))
+    group._set_default_backend(gloo)
+    group._register_backend(torch.device("cpu"), gloo, backend)
+    return group
+
+
 def on_ranks(ranks, body):
     """Run `body(group)` on each rank; returns the results by rank, or raises the first rank's error."""
     store, failures = dist.HashStore(), []
 
     def run(rank):
         try:
-            group, gloo = dist.ProcessGroup(store, rank, ranks), dist.ProcessGroup.BackendType.GLOO
-            backend = dist.ProcessGroupGloo(dist.PrefixStore("ep", store), rank, ranks, timedelta(seconds=60))
-            group._set_default_backend(gloo)
-            group._register_backend(torch.device("cpu"), gloo, backend)
-            return body(group)
+            return body(make_group(store, rank, ranks))
         except BaseException as error:
             failures.append(error)
 

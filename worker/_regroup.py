@@ -37,7 +37,7 @@ def gather_pasts(membership: Membership, own: Past | None) -> list[Past | None]:
 
 
 def check_can_regroup(engine: Engine) -> None:
-    if getattr(type(engine), "regroup", None) is getattr(Engine, "regroup", None):
+    if type(engine).regroup is Engine.regroup:
         raise InvalidArgumentError(f"{type(engine).__name__} cannot change its group. Implement Engine.regroup.")
 
 

@@ -35,7 +35,7 @@ class AttachOptions:
             "replicas": slots.replicas,
             "mode": engine.mode,
             "can_drain": bool(engine.can_drain),
-            "whether the engine counts its passes": slots.passes() is not None,
+            "whether the engine counts its passes": engine.passes() is not None,
             "the number of MoE layers": len(staging.formats),
             "the number of experts": int(engine.num_experts),
             **{f"the tensors of layer {i}": form.description for i, form in enumerate(staging.formats)},

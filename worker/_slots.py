@@ -43,9 +43,6 @@ class Slots:
         layers, _, slots = np.shape(self.engine.start_layout)
         self.unknown = np.zeros((layers, slots), bool)  # this rank's slots that may not hold what the layout says
 
-    def passes(self) -> int | None:
-        return getattr(self.engine, "passes", lambda: None)()
-
     def check_layout(self, layout: ArrayLike) -> np.ndarray:
         layers, slots = self.unknown.shape
         shape = layers, self.membership.size, slots

@@ -33,7 +33,7 @@ class Term:
         # A device that runs behind its host makes ranks differ by a few steps for a moment.
         self._lag_allowed = max(4, settings.interval // 2)
         slots.wait_for_device()
-        self._first_pass = slots.passes()
+        self._first_pass = slots.engine.passes()
         self.migration = slots.new_migration(live.layout, lambda: inbox.put(WAKE))
         self.migration.live = live
         self.windows = CountWindows(slots.engine, slots.device, settings.interval)
@@ -75,11 +75,11 @@ class Term:
 
     def vote(self) -> None:
         first = self._first_pass
-        self.voter.step(self.steps, None if first is None else (self._slots.passes() or 0) - first)
+        self.voter.step(self.steps, None if first is None else (self._slots.engine.passes() or 0) - first)
 
     def start_afresh(self) -> None:
         """All ranks are paused between the same two passes."""
-        self._first_pass = self._slots.passes()
+        self._first_pass = self._slots.engine.passes()
         self.voter.start_afresh()
 
     def _missed(self, absent: int, failures: int) -> None:

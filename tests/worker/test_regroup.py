@@ -1,0 +1,150 @@
+"""Going on with fewer, more or other ranks, and with slots that are empty."""
+
+import threading
+
+import numpy as np
+import pytest
+import torch.distributed as dist
+from hypothesis import given, settings, strategies as st
+from slot_engine import SlotEngine
+from thread_ranks import Engine, make_group, on_ranks, random_layout, same_sets
+
+from eplb.core import EplbError, LayoutError, check_layout, replica_counts
+from eplb.worker.agree import plan_refill
+
+
+@settings(max_examples=40)
+@given(st.integers(2, 5), st.integers(6, 14), st.integers(0, 2), st.integers(0, 999))
+def test_a_refill_moves_only_what_is_missing_and_fills_newcomers(survivors, experts, joining, seed):
+    slots = -(-experts // survivors) + seed % 2
+    held = random_layout((2, survivors + 1, slots), experts, seed)[:, 1:]
+    held = np.pad(held, ((0, 0), (0, joining), (0, 0)), constant_values=-1)
+    layout, refills = plan_refill(held, experts, [slots] * 2, range(survivors, survivors + joining), [0, 1])
+    check_layout(layout, experts)
+    missing = (replica_counts(held, experts) == 0).sum(1)
+    assert len(refills) == np.maximum(missing, joining * slots).sum()
+    for layer, expert, target, sender, slot in refills:
+        assert held[layer, sender, slot] == layout[layer, sender, slot] == expert if slot >= 0 else sender < 2
+        held[layer][target] = expert
+    assert np.array_equal(held, layout)
+
+
+def test_a_refill_that_cannot_work_says_what_is_missing():
+    with pytest.raises(LayoutError, match="1 slots short of the 5 experts"):
+        plan_refill(np.array([[[0, 1], [2, 3]]]), 5, [2], [], [0])
+    with pytest.raises(LayoutError, match="no copy is left of expert 3 of layer 0"):
+        plan_refill(np.array([[[0, 1], [2, 0]]]), 4, [2], [], [])
+
+
+def test_a_drained_rank_stays_drained_while_the_others_have_room():
+    layout, _ = plan_refill(np.array([[[-1, -1], [0, 1], [0, 2]]]), 4, [2], [], [0])
+    assert layout.tolist() == [[[-1, -1], [3, 1], [0, 2]]]
+
+
+@pytest.mark.parametrize(("mode", "lost"), [("a2a", 0), ("ag", 1)])
+def test_survivors_go_on_and_a_replacement_is_filled(mode, lost):
+    smaller, larger, left = dist.HashStore(), dist.HashStore(), threading.Event()
+
+    def body(group):
+        engine = Engine(group, layers=2, spare_slots=1, mode=mode, dispatch="static")
+        balancer = engine.attach()
+        engine.send(engine.plan(1))
+        engine.serve_until(1)
+        engine.send(engine.plan(2))  # a regroup may find a vote open
+        before, identity = engine.layout, balancer._term.identity
+        if engine.rank == lost:
+            balancer.close()
+            left.wait(60)
+            engine = Engine(make_group(larger, 2, 3), layers=2, mode=mode, dispatch="static")
+            for layer in engine.layers:
+                layer.experts.down.zero_()
+            balancer = engine.attach()
+        else:
+            moved = balancer.status()["experts_moved"]
+            balancer.regroup(make_group(smaller, engine.rank - (engine.rank > lost), 2))
+            engine.serve(2)
+            kept = np.delete(before, lost, axis=1)
+            assert (engine.layout != kept).sum() == (replica_counts(kept, 8) == 0).sum()
+            rank = balancer.status()["rank"]
+            assert balancer.status()["experts_moved"] - moved == (engine.layout != kept)[:, rank].sum()
+            left.set()
+            balancer.regroup(make_group(larger, rank, 3))
+            assert balancer._term.identity.member == identity.member
+        with balancer:
+            assert balancer._term.identity[:5] == (balancer.status()["rank"], identity.instance, 1, 1, 2)
+            engine.serve(2)
+            engine.send(engine.plan(3))
+            engine.serve_until(2)
+            engine()
+            return balancer.status()["version"]
+
+    assert len(set(on_ranks(3, body))) == 1
+
+
+def test_a_model_that_lacks_an_expert_never_serves():
+    smaller = dist.HashStore()
+
+    def body(group):
+        engine = Engine(group, layers=1, dispatch="static")
+        with engine.attach(source="peer") as balancer:
+            if engine.rank < 2:
+                with pytest.raises(LayoutError, match="left of expert 2 of layer 0, expert 5 of"):
+                    balancer.regroup(make_group(smaller, engine.rank, 2))
+                with pytest.raises(LayoutError, match="must not serve"):
+                    balancer.step()
+            balancer.regroup(group)  # the lost rank is back after all
+            engine.send(engine.plan(1))
+            engine.serve_until(1)
+
+    on_ranks(3, body)
+
+
+def test_an_engine_without_regroup_is_refused():
+    def body(group):
+        with SlotEngine(group).attach() as balancer, pytest.raises(EplbError, match=r"Engine\.regroup"):
+            balancer.regroup(group)
+
+    on_ranks(2, body)
+
+
+@pytest.mark.parametrize("source", ["host", "peer"])
+def test_a_rank_is_drained_and_filled_again_while_serving(source):
+    def body(group):
+        engine = Engine(group, layers=2, dispatch="static")
+        start = engine.layout
+        drained = np.insert(random_layout((2, 2, 4), 8, 1), 1, -1, axis=1)
+        with engine.attach(source=source, staging_bytes=1800 if source == "peer" else 450):
+            engine.send(drained)
+            engine.serve_until(1)
+            engine()
+            assert same_sets(engine.layout, drained)
+            assert (engine.layers[0].rows_computed == 0) == (engine.rank == 1)
+            engine.send(start)
+            engine.serve_until(2)
+            engine()
+            assert same_sets(engine.layout, start)
+
+    on_ranks(3, body)
+
+
+def test_empty_slots_are_refused_for_an_engine_that_cannot_drain():
+    def body(group):
+        with pytest.raises(EplbError, match="can_drain"):
+            SlotEngine(group).attach(layout=[[[0, 1, 2, -1], [3, 4, 5, -1]]] * 2)
+
+    on_ranks(2, body)
+
+
+def test_rearrange_puts_every_expert_into_the_slot_that_is_asked_for():
+    def body(group):
+        engine, wanted = SlotEngine(group), random_layout((2, 2, 4), 6, 1)
+        with engine.attach() as balancer:
+            with balancer.paused():
+                balancer.rearrange(wanted)
+                balancer.rearrange(wanted)
+            engine.check()
+            assert np.array_equal(engine.table, wanted)
+            assert balancer.status()["version"] == 1
+            engine.move_to(engine.start_layout)
+
+    on_ranks(2, body)

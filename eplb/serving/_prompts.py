@@ -1,4 +1,4 @@
-"""Prompt files: a prompt per line, or JSON Lines."""
+"""Prompt files: a prompt per line, JSON Lines, or one JSON list."""
 
 import codecs
 import json
@@ -38,6 +38,10 @@ def _from_json(line: str, where: str) -> Any:
         record = json.loads(line)
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{where} is not JSON: {error}. JSON Lines has one whole object on each line.") from error
+    return _from_record(record, where)
+
+
+def _from_record(record: object, where: str) -> Any:
     fields = {key.lower(): value for key, value in record.items()} if isinstance(record, dict) else {}
     prompt = record if isinstance(record, str) else fields.get("prompt", fields.get("text"))
     if isinstance(prompt, str) and prompt:
@@ -48,9 +52,29 @@ def _from_json(line: str, where: str) -> Any:
     raise FormatError(f'{where} has no prompt. Give "prompt" or "text", or "messages" with roles and contents.')
 
 
+def _from_document(text: str, path: Path) -> list[Any] | None:
+    """The prompts of a file that is one JSON list or object. A line such as "[1, 2]" in a text file is a prompt."""
+    try:
+        document = json.loads(text) if text.lstrip()[:1] in ("[", "{") else None
+    except (ValueError, RecursionError):
+        return None
+    if isinstance(document, dict) and "\n" in text.strip():
+        return [_from_record(document, str(path))]
+    if not isinstance(document, list):
+        return None
+    if path.suffix.lower() != ".json" and not (document and all(isinstance(item, str | dict) for item in document)):
+        return None
+    if not document:
+        raise FormatError(f"{path} has no prompts: its list is empty.")
+    return [_from_record(item, f"item {number} of {path}") for number, item in enumerate(document, start=1)]
+
+
 def read_prompts(path: Path) -> list[Any]:
     """Each prompt as a text or a list of chat messages. Blank lines are skipped."""
-    numbered = enumerate(re.split(r"\r\n|\r|\n", _read_text(path)), start=1)
+    text = _read_text(path)
+    if prompts := _from_document(text, path):
+        return prompts
+    numbered = enumerate(re.split(r"\r\n|\r|\n", text), start=1)
     lines = [(number, line) for number, line in numbered if line.strip()]
     if not lines:
         raise FormatError(f"{path} has no prompts. Put one on each line.")

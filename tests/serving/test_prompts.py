@@ -6,7 +6,13 @@ from eplb.serving._prompts import read_prompts
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
-    "text", ["héllo\n{x} two\n", "héllo\r\n\r\n{x} two", '{"prompt": "héllo"}\n\n{"Text": "{x} two", "id": 3}\n']
+    "text",
+    [
+        "héllo\n{x} two\n",
+        "héllo\r\n\r\n{x} two",
+        '{"prompt": "héllo"}\n\n{"Text": "{x} two", "id": 3}\n',
+        '[\n {"prompt": "héllo"},\n "{x} two"\n]',
+    ],
 )
 def test_prompts_are_read_as_people_save_them(text, encoding, tmp_path):
     (tmp_path / "prompts").write_bytes(text.encode(encoding))
@@ -19,6 +25,7 @@ def test_prompts_are_read_as_people_save_them(text, encoding, tmp_path):
         (b" \n", "no prompts"),
         (b"caf\xe9", "not UTF-8"),
         (b'{"prompt": "a"}\n{"prompt": ', "line 2 .* not JSON"),
+        (b'["a", {"question": "b"}]', "item 2 .* no prompt"),
         (b'{"question": "a"}', "line 1 .* no prompt"),
     ],
 )

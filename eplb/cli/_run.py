@@ -21,7 +21,9 @@ def run(
     batch_size: Annotated[int, Option(help="Prompts per rank and step.")] = 1,
     output: Annotated[Path | None, Option(help="Write the generated texts here, as JSON Lines.")] = None,
     steps: Annotated[int | None, Option(help="Stop after this many steps. The built-in model runs 192.")] = None,
-    spare_slots: Annotated[int, Option(help="Slots per rank for replicas.")] = 1,
+    spare_slots: Annotated[
+        int | None, Option(help="Slots per rank for replicas; 1, or with --elastic enough to lose a rank.")
+    ] = None,
     mode: Annotated[str, Option(help="a2a (all-to-all) or ag (all-gather).")] = "a2a",
     dispatch: Annotated[str, Option(help="split (share each step between replicas) or static (even).")] = "split",
     source: Annotated[str, Option(help="Where moved experts come from: host (shared memory) or peer.")] = "host",
@@ -39,6 +41,9 @@ def run(
     ] = None,
     self_test: Annotated[bool, Option("--self-test", help="First move every expert and compare outputs.")] = False,
     record: Annotated[Path | None, Option(help="Write the per-step load here, as `counts` in an .npz.")] = None,
+    elastic: Annotated[
+        bool, Option("--elastic", help="Go on when a rank is killed, and start a replacement. Runs 2000 steps.")
+    ] = False,
     launcher: Annotated[str, Option(help="local (processes or torchrun) or ray.")] = "local",
     address: Annotated[str | None, Option(help="The Ray cluster to use. Default: a local one.")] = None,
     as_json: JsonFlag = False,
@@ -47,7 +52,15 @@ def run(
 
     Example: eplb run --model ibm-granite/granite-3.1-1b-a400m-instruct --prompts prompts.txt --verify
     """
-    from eplb.serving import RunConfig, check_model, join_torchrun, launch, read_prompts, showing_progress
+    from eplb.serving import (
+        RunConfig,
+        check_model,
+        join_torchrun,
+        launch,
+        read_prompts,
+        showing_progress,
+        spare_slots_to_lose_a_rank,
+    )
     from eplb.wire import parse_address, resolve_key
 
     check_choice("--launcher", launcher, ("local", "ray"))
@@ -58,8 +71,13 @@ def run(
         raise InvalidArgumentError("--address names a Ray cluster. Add --launcher ray, or use --scheduler.")
     if output and not model:
         raise InvalidArgumentError("--output needs --model: the built-in model makes no text.")
+    if elastic and (world or launcher == "ray"):
+        raise InvalidArgumentError("--elastic starts its own ranks. Run it without torchrun and --launcher ray.")
+    ranks = world or (4 if ranks is None else ranks)
+    if spare_slots is None:
+        spare_slots = spare_slots_to_lose_a_rank(ranks) if elastic else 1
     config = RunConfig(
-        ranks=world or (4 if ranks is None else ranks),
+        ranks=ranks,
         model=model,
         prompts=read_prompts(prompts) if prompts else [],
         max_new_tokens=max_new_tokens,
@@ -78,6 +96,7 @@ def run(
         verify=not model if verify is None else verify,
         self_test=self_test,
         record=str(record) if record else None,
+        elastic=elastic,
     )
     speaks = not world or os.environ["RANK"] == "0"
     for path in (output, record) if speaks else ():

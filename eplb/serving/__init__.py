@@ -1,6 +1,6 @@
 """Private: the small engine behind `eplb run`."""
 
-from eplb.serving._config import RunConfig
+from eplb.serving._config import RunConfig, spare_slots_to_lose_a_rank
 from eplb.serving._display import show_summary, showing_progress
 from eplb.serving._processes import RankProcesses
 from eplb.serving._prompts import read_prompts
@@ -8,7 +8,6 @@ from eplb.serving._ray import RayRanks, launch_on_ray
 from eplb.serving._spawn import check_model, join_torchrun, launch
 
 __all__ = [
-    "RankError",
     "RankProcesses",
     "RayRanks",
     "RunConfig",
@@ -19,4 +18,5 @@ __all__ = [
     "read_prompts",
     "show_summary",
     "showing_progress",
+    "spare_slots_to_lose_a_rank",
 ]

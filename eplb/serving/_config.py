@@ -1,12 +1,17 @@
 """What `eplb run` was asked to do. Plain data, so that it can be sent to the ranks as JSON."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from eplb.core import InvalidArgumentError, check_choice
 from eplb.wire import MODES
 
 BUILT_IN_EXPERTS = 32
+ELASTIC_STEPS = 2000  # time enough to kill a rank, and for its replacement to start
+
+
+def spare_slots_to_lose_a_rank(ranks: int) -> int:
+    return max(1, -(-BUILT_IN_EXPERTS // max(ranks - 1, 1)) - -(-BUILT_IN_EXPERTS // max(ranks, 1)))
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class RunConfig:
     verify: bool = False
     self_test: bool = False
     record: str | None = None
+    elastic: bool = False
 
     def __post_init__(self) -> None:
         check_choice("--mode", self.mode, MODES)
@@ -47,3 +53,34 @@ class RunConfig:
             raise InvalidArgumentError("--self-test moves experts, which --no-balance rules out. Drop one of them.")
         if self.dtype and not self.model:
             raise InvalidArgumentError("--dtype needs --model: the built-in model is float32.")
+        if self.elastic:
+            self._check_elastic()
+
+    def _check_elastic(self) -> None:
+        for flag, given, reason in (
+            ("--model", self.model, "it serves only the built-in model"),
+            ("--device", self.device != "cpu", "it runs only on the CPU"),
+            ("--source peer", self.source != "host", "a dead rank's experts come from the host store"),
+            ("--no-balance", not self.balance, "the balancer does the regrouping"),
+            ("--record", self.record, "a dead rank takes its counts with it"),
+            ("--self-test", self.self_test, "a replacement could not repeat it"),
+        ):
+            if given:
+                raise InvalidArgumentError(f"--elastic does not go with {flag}: {reason}. Drop one of them.")
+        if self.ranks < 2:
+            raise InvalidArgumentError("--elastic needs --ranks 2 or more, so that one can go on.")
+        if (short := BUILT_IN_EXPERTS - (self.ranks - 1) * self.slots) > 0:
+            raise InvalidArgumentError(
+                f"without one of the {self.ranks} ranks, the others would be {short} slots short. "
+                f"Give --spare-slots {spare_slots_to_lose_a_rank(self.ranks)} or more."
+            )
+
+    @property
+    def slots(self) -> int:
+        """Of the built-in model, on each rank."""
+        return -(-BUILT_IN_EXPERTS // self.ranks) + self.spare_slots
+
+    def for_ranks(self, ranks: int) -> "RunConfig":
+        """The same slots on each of `ranks` ranks, for one that joins a group of that size."""
+        spare_slots = self.slots - -(-BUILT_IN_EXPERTS // ranks)
+        return replace(self, ranks=ranks, spare_slots=spare_slots, steps=self.steps or ELASTIC_STEPS, elastic=False)

@@ -22,7 +22,9 @@ def showing_progress(console: Console) -> Iterator[Callable[[dict[str, Any]], No
             step, steps = event.get("step", 0), event.get("steps")
             text = event.get("phase") or f"step {step} of {steps}, {event['plans_committed']} plans committed"
             bar.update(task, description=text, completed=step, total=steps)
-            if not console.is_terminal and (not steps or step * 10 // steps > (step - 1) * 10 // steps):
+            if event.get("keep"):
+                console.print(text, soft_wrap=True)
+            elif not console.is_terminal and (not steps or step * 10 // steps > (step - 1) * 10 // steps):
                 console.print(text)
 
         yield show
@@ -33,12 +35,16 @@ def show_summary(console: Console, summary: dict[str, Any]) -> None:
         f"{summary['steps']} steps on {summary['ranks']} ranks in {summary['seconds']:.1f} s: "
         f"{summary['plans_committed']} plans committed, {summary['experts_moved']} experts moved."
     )
+    if summary["max_abs_error"] is not None:
+        console.print(f"Largest difference from the unsharded model: {summary['max_abs_error']:.1e}.")
+    if "regroups" in summary:
+        rows = ", ".join(map(str, summary["rank_load_after"]))
+        console.print(f"{len(summary['regroups'])} regroups. Tokens per rank in the last window: {rows}.")
+        return
     console.print(
         f"Balance over the whole run: {summary['balance_static']:.3f} with the start layout, "
         f"{summary['balance_live']:.3f} as served."
     )
-    if summary["max_abs_error"] is not None:
-        console.print(f"Largest difference from the unsharded model: {summary['max_abs_error']:.1e}.")
     if summary.get("router_ties"):
         console.print(f"At {summary['router_ties']} ties in the router, it was given the expert that was served.")
     before, after = summary["rank_load_before"], summary["rank_load_after"]

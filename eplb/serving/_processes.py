@@ -23,39 +23,56 @@ _BOOT = (
 )
 
 
+Events = queue.SimpleQueue[tuple[int, str, Any]]  # a process's number, and the kind and value of what it said
+
+
+def start_rank(number: int, descriptors: list[int], events: Events) -> "subprocess.Popen[str]":
+    loopback = socket.if_nameindex()[0][1]
+    defaults = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    process = subprocess.Popen(
+        [sys.executable, "-c", _BOOT, *sys.path],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env={**defaults, **os.environ, "LOCAL_RANK": str(number)},
+        pass_fds=descriptors,
+        text=True,
+    )
+    threading.Thread(target=_listen, args=(number, process.stdout, events), daemon=True).start()
+    return process
+
+
+def _listen(number: int, lines: IO[str], events: Events) -> None:
+    with lines, suppress(ValueError):  # a killed rank may leave half a line
+        for line in lines:
+            kind, value = json.loads(line)
+            events.put((number, kind, value))
+    events.put((number, "ended", None))
+
+
+def stop_ranks(processes: "list[subprocess.Popen[str]]") -> None:
+    for process in processes:
+        process.kill()
+    for process in processes:
+        process.wait()
+        with suppress(BrokenPipeError):
+            process.stdin.close()  # type: ignore[union-attr]
+
+
 class RankProcesses:
     """The ranks start to import torch at once, and wait for `run`."""
 
     def __init__(self, ranks: int, device: str) -> None:
         self._ranks, self._device = ranks, device
         self._processes: list[subprocess.Popen[str]] = []
-        self._events: queue.SimpleQueue[tuple[int, str, Any]] = queue.SimpleQueue()
+        self._events = Events()
 
     def __enter__(self) -> "RankProcesses":
-        loopback = socket.if_nameindex()[0][1]
-        defaults = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
         # Bound here, because torch's store would listen on every address.
         with socket.create_server(("127.0.0.1", 0)) as listener:
             self._store = {"port": listener.getsockname()[1], "descriptor": listener.fileno()}
             for rank in range(self._ranks):
-                process = subprocess.Popen(
-                    [sys.executable, "-c", _BOOT, *sys.path],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    env={**defaults, **os.environ, "LOCAL_RANK": str(rank)},
-                    pass_fds=[listener.fileno()] if rank == 0 else [],
-                    text=True,
-                )
-                self._processes.append(process)
-                threading.Thread(target=self._listen, args=(rank, process.stdout), daemon=True).start()
+                self._processes.append(start_rank(rank, [listener.fileno()] if rank == 0 else [], self._events))
         return self
-
-    def _listen(self, rank: int, lines: IO[str]) -> None:
-        with lines, suppress(ValueError):  # a killed rank may leave half a line
-            for line in lines:
-                kind, value = json.loads(line)
-                self._events.put((rank, kind, value))
-        self._events.put((rank, "ended", None))
 
     def run(self, entry: str, arguments: dict[str, Any], progress: Callable[[Any], None]) -> list[Any]:
         """Call "module:function" with `arguments` and `progress` on every rank; returns the results by rank."""
@@ -87,12 +104,7 @@ class RankProcesses:
         return f"rank {rank} failed:\n{crash}"
 
     def __exit__(self, *_: object) -> None:
-        for process in self._processes:
-            process.kill()
-        for process in self._processes:
-            process.wait()
-            with suppress(BrokenPipeError):
-                process.stdin.close()  # type: ignore[union-attr]
+        stop_ranks(self._processes)
 
 
 def rank_main() -> None:
@@ -115,6 +127,9 @@ def rank_main() -> None:
         from eplb.serving.rank import bound_store, joined
 
         order = json.loads(orders.get())
+        if order.get("elastic"):  # it joins its groups by itself
+            send("result", resolve_name(order["entry"])(**order["arguments"], orders=orders, send=send))
+            parent.join()
         rank, ranks = order["rank"], order["ranks"]
         store = bound_store("127.0.0.1", order["port"], rank, ranks, order["descriptor"] if rank == 0 else None)
         with joined(order["device"], rank, ranks, store):

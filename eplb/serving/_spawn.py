@@ -10,6 +10,7 @@ from typing import Any
 from eplb.core import InvalidArgumentError, slots_per_rank
 from eplb.scheduler import start_scheduler
 from eplb.serving._config import BUILT_IN_EXPERTS, RunConfig
+from eplb.serving._elastic import ElasticRanks
 from eplb.serving._processes import RankProcesses
 
 Progress = Callable[[dict[str, Any]], None]
@@ -18,9 +19,9 @@ Progress = Callable[[dict[str, Any]], None]
 def check_model(config: RunConfig) -> None:
     """Refuse what cannot work before any rank starts, and download the weights once rather than on each rank."""
     if config.model:
-        from eplb.integrations.transformers import checkpoint_files, empty_model, experts_modules
+        from eplb.integrations.transformers import checkpoint_files, empty_model, expert_counts
 
-        counts = {len(module.down_proj) for module in experts_modules(empty_model(config.model)).values()}
+        counts = set(expert_counts(empty_model(config.model)).values())
     else:
         counts = {BUILT_IN_EXPERTS}
     for experts in counts if config.ranks > 1 else ():
@@ -40,13 +41,16 @@ def rank_entry(config: dict[str, Any], scheduler: str | None, key: str | None, p
 def launch(config: RunConfig, key: str | None, progress: Progress) -> dict[str, Any]:
     """`key` is for `config.scheduler`; an embedded scheduler makes its own."""
     with ExitStack() as stack:
-        ranks = stack.enter_context(RankProcesses(config.ranks, config.device))
+        ranks = ElasticRanks(config) if config.elastic else RankProcesses(config.ranks, config.device)
+        stack.enter_context(ranks)
         address = config.scheduler
         if config.balance and not address:
             progress({"phase": "starting the scheduler (the first start compiles the planner)"})
             embedded = stack.enter_context(start_scheduler())
             address, key = embedded.address, embedded.auth_key
         progress({"phase": f"starting {config.ranks} ranks"})
+        if isinstance(ranks, ElasticRanks):
+            return ranks.run(address, key, progress)
         arguments = {"config": asdict(config), "scheduler": address, "key": key}
         return ranks.run(f"{__name__}:rank_entry", arguments, progress)[0]
 

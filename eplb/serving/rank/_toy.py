@@ -62,11 +62,11 @@ def _model(device: torch.device) -> Any:
 class ToyWorkload:
     groups = 1
 
-    def __init__(self, config: RunConfig, rank: int, device: torch.device) -> None:
-        self._device, self._noise = device, torch.Generator().manual_seed(2 + rank)
+    def __init__(self, config: RunConfig, rank: int, device: torch.device, seed: int | None = None) -> None:
+        self._device, self._noise = device, torch.Generator().manual_seed(2 + (rank if seed is None else seed))
         self._topics = torch.randn(_TOPICS, _HIDDEN, generator=torch.Generator().manual_seed(1))
         self._reference = _model(device) if config.verify else None
-        self._error = 0.0
+        self.error = 0.0
         self.expected_steps = config.steps or _STEPS
         self.model = _model(device)
         dispatch = config.dispatch if config.balance else "static"
@@ -76,17 +76,20 @@ class ToyWorkload:
     def probe(self) -> None:
         self.model(torch.randn(_TOKENS, _HIDDEN, generator=torch.Generator().manual_seed(0)).to(self._device))
 
+    def forward(self, step: int) -> None:
+        topic = self._topics[step * _TOPICS // self.expected_steps]
+        tokens = (torch.randn(_TOKENS, _HIDDEN, generator=self._noise) + topic).to(self._device)
+        output = self.model(tokens)
+        if self._reference is not None:
+            self.error = max(self.error, largest_error(output, self._reference(tokens)))
+
     def passes(self) -> Iterator[None]:
         for step in range(self.expected_steps):
-            topic = self._topics[step * _TOPICS // self.expected_steps]
-            tokens = (torch.randn(_TOKENS, _HIDDEN, generator=self._noise) + topic).to(self._device)
-            output = self.model(tokens)
-            if self._reference is not None:
-                self._error = max(self._error, largest_error(output, self._reference(tokens)))
+            self.forward(step)
             yield
 
     def finish(self) -> dict[str, Any]:
-        return {"max_abs_error": self._error, "tolerance": 1e-4} if self._reference is not None else {}
+        return {"max_abs_error": self.error, "tolerance": 1e-4} if self._reference is not None else {}
 
 
 def largest_error(served: torch.Tensor, expected: torch.Tensor) -> float:

@@ -79,6 +79,8 @@ class Comparison:
             reference.get_submodule(name).register_forward_pre_hook(partial(self._follow_ties, name))
 
     def _follow_ties(self, name: str, module: nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+        if len(inputs) != 3:  # as in Llama 4, whose experts are not told the routing
+            return inputs
         hidden, ids, weights = inputs
         served_ids, served_weights = self._served[f"{name}.ids"], self._served[f"{name}.weights"]
         other_experts = (ids.sort().values != served_ids.sort().values).any(1, keepdim=True)

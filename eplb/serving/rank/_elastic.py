@@ -1,0 +1,132 @@
+"""One rank of `eplb run --elastic`. It serves in one group after another, as its parent forms them."""
+
+import gc
+import json
+import queue
+import time
+from collections import deque
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from eplb.core import EplbError
+from eplb.serving._config import BUILT_IN_EXPERTS, RunConfig
+from eplb.serving.rank._toy import ToyWorkload
+from eplb.worker import Balancer, attach, start_layout
+from eplb.worker.native import moe_layers
+
+# The longest wait for a rank that died while the others were forming a group with it.
+_TIMEOUT = timedelta(seconds=60)
+
+
+class _ElasticRank:
+    def __init__(
+        self, config: RunConfig, options: dict[str, Any], descriptor: int, seed: int, send: Callable[[str, Any], None]
+    ) -> None:
+        self._config, self._options, self._descriptor, self._seed, self._send = config, options, descriptor, seed, send
+        self._store: Any = None
+        self._rows: deque[int] = deque(maxlen=config.interval)
+        self.balancer: Balancer | None = None
+        self.step = 0
+
+    def join(self, generation: int, rank: int, ranks: int, port: int) -> int:
+        """Returns the experts that this rank received."""
+        if self._store is None or self._store.port != port:
+            hosting = {"is_master": True, "master_listen_fd": self._descriptor} if rank == 0 else {}
+            self._store = dist.TCPStore(
+                "127.0.0.1", port, timeout=_TIMEOUT, wait_for_workers=False, use_libuv=False, **hosting
+            )
+        dist.init_process_group("gloo", None, _TIMEOUT, ranks, rank, dist.PrefixStore(str(generation), self._store))
+        before = 0
+        if self.balancer is None:
+            self._workload = ToyWorkload(self._config.for_ranks(ranks), rank, torch.device("cpu"), self._seed)
+            self.balancer = attach(self._workload.model, timeout=_TIMEOUT.seconds, **self._options)
+        else:
+            before = self.balancer.status()["experts_moved"]
+            self.balancer.resume()
+            self.balancer.regroup(None)
+        furthest = torch.tensor(self.step)
+        dist.all_reduce(furthest, dist.ReduceOp.MAX)
+        self.step = int(furthest)
+        return int(self.balancer.status()["experts_moved"] - before)
+
+    def serve(self, order: dict[str, int], orders: "queue.SimpleQueue[str]") -> bool:
+        """Until the last step, which returns true, or the next order."""
+        moved: int | None = self.join(**order)
+        workload, balancer = self._workload, self.balancer
+        assert balancer is not None
+        layers = moe_layers(workload.model).values()
+        while self.step < workload.expected_steps:
+            if not orders.empty():
+                return False
+            error = workload.error
+            workload.forward(self.step)
+            self.step += 1
+            self._rows.append(sum(layer.rows_computed for layer in layers))
+            if workload.error > error:
+                self._send("error", workload.error)  # at once, since this rank may be the next to die
+            if moved is not None:
+                self._send("serving", {"generation": order["generation"], "moved": moved})
+                moved = None
+            balancer.step()
+            if order["rank"] == 0:
+                plans = balancer.status()["plans_committed"]
+                self._send("progress", {"step": self.step, "steps": workload.expected_steps, "plans_committed": plans})
+        return True
+
+    def leave(self) -> None:
+        """Hang up, so that the ranks which wait for this one in a pass notice too."""
+        if self.balancer and not self.balancer.lifecycle.paused:
+            self.balancer.pause(weights_change=False)
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        gc.collect()
+
+    def result(self) -> dict[str, Any]:
+        return {**self.balancer.status(), "steps": self.step, "rows": sum(self._rows)} if self.balancer else {}
+
+
+def _warm_up(config: RunConfig) -> None:
+    """Before a replacement says that it is ready, so that the others do not wait while numba loads."""
+    if config.dispatch == "split":
+        from eplb.planner import share_out
+
+        share_out(np.zeros((1, BUILT_IN_EXPERTS), np.int64), start_layout(BUILT_IN_EXPERTS, 2), 0, 0)
+    gc.freeze()  # keeps the collection in `leave` short
+
+
+@torch.inference_mode()
+def serve_elastically(
+    config: dict[str, Any],
+    scheduler: str | None,
+    key: str | None,
+    descriptor: int,
+    seed: int,
+    orders: "queue.SimpleQueue[str]",
+    send: Callable[[str, Any], None],
+) -> dict[str, Any]:
+    torch.set_num_threads(1)
+    run = RunConfig(**config)
+    options = {"scheduler": scheduler, "auth_key": key, "job": run.job, "interval": run.interval}
+    rank = _ElasticRank(run, options, descriptor, seed, send)
+    _warm_up(run)
+    send("ready", None)
+    began = None
+    while "stop" not in (order := json.loads(orders.get())):
+        if not orders.empty():
+            continue
+        began = began or time.perf_counter()
+        try:
+            if rank.serve(order, orders):
+                break
+        except (RuntimeError, EplbError) as error:
+            send("stalled", {"generation": order["generation"], "reason": str(error)})
+        rank.leave()
+    result = rank.result()
+    if rank.balancer and not rank.balancer.lifecycle.paused:
+        rank.balancer.close()
+    return result and result | {"seconds": time.perf_counter() - (began or 0)}

@@ -22,8 +22,11 @@ def register():
     from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
     from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
     from sglang.srt.model_executor.model_runner import ModelRunner
+    from sglang.srt.models.deepseek_common import attention_backend_handler as mla
 
     TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda self: 1  # data-parallel attention pads batches
+    # This back end always reads the cache, which for DeepSeek holds latents, so prefill must use the absorbed form too.
+    mla.AttentionBackendRegistry.register("torch_native", lambda *_: mla.AttnForwardMethod.MLA)
     torch.cpu.empty_cache = lambda: None  # EPLB calls it on whatever device there is
     torch.cpu.is_current_stream_capturing = lambda: False
     HookRegistry.register(

@@ -198,7 +198,7 @@ class Job:
             reason = f"nothing to do: {name_ranks(ranks)} {'already' if verb == 'drain' else 'not'} drained"
             return {"job": self.name, "paused": self.state.paused, "reason": reason, "drained": [*drained], "moves": 0}
         moves = self._grant(replace(self.state.wishes, drained=drained).aiming_at(None), now)
-        answer = self._answer("moving", f"{verb}ing {name_ranks(ranks)} with {moves} moves", now)
+        answer = self._answer("moving", f"{verb}ing {name_ranks(ranks)} with {moves} move{'s' * (moves != 1)}", now)
         return answer | {"drained": [*drained], "moves": moves}
 
     def _at_work(self, to_move: bool) -> tuple[Window, Decider]:

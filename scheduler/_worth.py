@@ -19,6 +19,7 @@ from eplb.scheduler._wishes import is_ready
 # An allowance for what any plan costs besides its copies: a vote at every step, and the engine's new tables.
 _STEPS_PER_PLAN = 3
 _NO_GAIN_SUFFICES = 2.0
+_ROOM = 0.01  # with less balance to gain than this, the price is not what stopped a plan
 _RULES = ("pinned", "group_locality", "survive")  # options that may need moves, whatever those gain
 
 
@@ -105,7 +106,7 @@ class Proposer:
             balance_after=float(plan.balance_after),
             balance_bound=float(plan.balance_bound),
             payback_steps=self._payback(situation, live, plan.layout) if plan.moves else None,
-            dear=planner.move_cost > self._blank.move_cost,
+            dear=planner.move_cost > self._blank.move_cost and plan.balance_bound - plan.balance_before > _ROOM,
             required=bool(plan.moves and plan.gain < planner.min_gain),
             planner_seconds=seconds,
         )

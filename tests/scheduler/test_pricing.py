@@ -51,6 +51,12 @@ def test_a_plan_that_would_not_repay_its_copies_is_refused(timing):
     assert rig.state.proposal.moves and "would not repay" in rig.status["reason"]
 
 
+def test_a_dear_copy_is_not_blamed_when_there_is_nothing_to_gain():
+    rig = Rig()
+    rig.run(np.full((STEPS, LAYERS, EXPERTS), 100), transfer_seconds=10.0, token_seconds=1e-6)
+    assert rig.status["decision"] == "no_gain"
+
+
 def test_a_pin_is_placed_although_the_rest_of_its_plan_is_refused():
     rig = Rig(make_planner=Priceless, pinned={"1/15": 0})
     before = rig.layout

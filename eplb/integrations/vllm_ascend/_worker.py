@@ -22,13 +22,10 @@ def _refuse_unsupported(runner: Any, settings: RuntimeSettings) -> None:
             f"EPLB_PLUGIN=runtime needs vllm-ascend's routing tables. {SWITCH_ON}, on model runner V1. Or unset it."
         )
     config = runner.ascend_config
-    # That sleep destroys the engine's communicators, and ours would be left behind on the device.
-    loses_peers = settings.attach.get("source") == "peer" and config.enable_sleep_mode_extra_cleanup
     for refused, what, instead in (
         (config.eplb_config.expert_map_record_path, "expert_map_record_path", "Use `eplb export` for the map"),
         (config.mix_placement, "mix_placement", "Use EPLB_PLUGIN=1, which only replaces the planner"),
         (settings.dispatch != "static", "EPLB_DISPATCH", "vllm-ascend picks the replicas itself, so unset it"),
-        (loses_peers, "EPLB_SOURCE=peer and enable_sleep_mode_extra_cleanup", "Use EPLB_SOURCE=host"),
     ):
         if refused:
             raise InvalidArgumentError(f"EPLB_PLUGIN=runtime cannot run with {what} in vllm-ascend. {instead}.")

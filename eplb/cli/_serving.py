@@ -35,7 +35,7 @@ def open_instance(
         instance = Instance.of(
             model.name, workload.device, setup.ranks, workload.phase, *lengths, batch, workload.tpot_ms, engine
         )
-        priced = instance.price(unbalanced.peaks, unbalanced.means, 0, recorded.timed)
+        priced = instance.price(unbalanced.peaks, unbalanced.means, 0, recorded.timed, recorded.weights)
         if priced.tokens_per_s:
             description = (
                 f"{setup.ranks} x {workload.device} with DP attention, phase {workload.phase}, {lengths[0]:,} tokens "
@@ -51,7 +51,7 @@ def open_instance(
 def _serving(instance: Instance, description: str, unbalanced: Priced, timed: bool, loads: list[str]) -> Serving:
     @cache
     def rate(score: RankTokens, spare_slots: int) -> tuple[float, float]:
-        priced = instance.price(score.peaks, score.means, spare_slots, timed)
+        priced = instance.price(score.peaks, score.means, spare_slots, timed, score.weights)
         return priced.tokens_per_s, priced.step_seconds
 
     def command(spare_slots: int) -> str:

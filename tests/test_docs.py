@@ -120,7 +120,7 @@ def give_the_readers_own_files(page, folder):
 
 # A scheduler stays up for the commands after it, as it would in another terminal, until the page starts the next.
 _PRELUDE = """
-failed() { printf '\\nFAILED: %s\\n%s\\n' "$1" "$(tail -n 5 "$2")"; }
+failed() { printf '\\nFAILED: %s\\n%s\\n' "$1" "$(tail -n 15 "$2")"; }
 stop() { if [ -n "$scheduler" ]; then kill $scheduler; wait $scheduler; fi; scheduler=; }
 serve() {
     stop; eval "$1 >scheduler.log 2>&1 &"; scheduler=$!
@@ -131,11 +131,25 @@ serve() {
 }
 long() { timeout -k 10 $1 bash -c "$2" >command.log 2>&1; case $? in 0|124) ;; *) failed "$2" command.log;; esac; }
 short() { eval "$1" >command.log 2>&1 || failed "$1" command.log; }
+unset TORCHDYNAMO_DISABLE  # which only the engines need
 trap stop EXIT
 """
 
 
+_NEEDS_A_JOB = re.compile(r"eplb (status|pause|resume|rebalance|rollback|export|drain|undrain)\b")
+_A_JOB = [
+    "export EPLB_AUTH_KEY=of-this-test",
+    "eplb scheduler",
+    "eplb run --scheduler 127.0.0.1:50001 --ranks 4 --spare-slots 4 --steps 1000000 >job.log 2>&1 &",
+    "until eplb status --json | grep -q balance; do kill -0 $! || break; sleep 1; done",
+]
+
+
 def script(lines):
+    """A page that steers a job without starting one gets one first."""
+    if any(map(_NEEDS_A_JOB.search, lines)) and not any("eplb run" in line for line in lines):
+        lines = [*_A_JOB, *lines]
+
     def call(line):
         if re.search(r"\beplb scheduler\b", line) and "--help" not in line:
             return f"serve {shlex.quote(line.rstrip(' &'))}"

@@ -6,18 +6,18 @@ HF_HUB_OFFLINE=1 python benchmarks/peer_sizing.py
 Writes its predictions to peer_sizing.json for `validate_sizing.py`, and compares both tools on InferenceX's runs.
 """
 
-import copy
 import json
 import logging
 import sys
 from contextlib import redirect_stdout
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import aiconfigurator_core
 import numpy as np
 import yaml
 from aiconfigurator.cli.api import cli_estimate
+from aiconfigurator_core.sdk import perf_database
 from published_runs import EVERY_BATCH, ROWS, inferencex, label, price, ratios
 
 HUB_IDS = {
@@ -32,16 +32,13 @@ HUB_IDS = {
 }
 
 
-@cache
-def _parse(text):
-    return yaml.load(text, yaml.CSafeLoader)
+# AIConfigurator parses the metadata of all its tables again and again, which takes minutes.
+yaml.safe_load = partial(yaml.load, Loader=yaml.CSafeLoader)
+for name in ("_load_collection_meta_yaml", "get_supported_databases"):
+    setattr(perf_database, name, cache(getattr(perf_database, name)))
 
 
-# AIConfigurator parses the metadata of all its tables again and again, which takes minutes in pure Python.
-yaml.safe_load = lambda source: copy.deepcopy(_parse(source.read() if hasattr(source, "read") else source))
-
-
-def peer(row, batch):
+def peer(row, batch, prompt_tokens=None):
     """Output tokens/s per device, or None where it has no data or the batch does not fit."""
     tp, ep = row.get("tp", 1), row.get("ep", row["devices"])
     experts = {"FP8": "fp8_block", "NVFP4": "nvfp4"}.get(row.get("linear"))
@@ -55,6 +52,7 @@ def peer(row, batch):
                 isl=row["input"],
                 osl=row["output"],
                 batch_size=int(batch),
+                ctx_tokens=prompt_tokens,
                 tp_size=tp,
                 attention_dp_size=row["devices"] // tp,
                 moe_tp_size=row["devices"] // ep,
@@ -68,13 +66,14 @@ def peer(row, batch):
     except Exception as error:
         print(f"{row['model']} on {row['device']}, batch {batch}: {str(error)[:100]}", file=sys.stderr)
         return None
+    print(f"{row['model']} on {row['device']}, batch {batch}: {result.tokens_per_second_per_gpu:.1f}", file=sys.stderr)
     return result.tokens_per_second_per_gpu
 
 
 def at_full_load(row):
-    """Its best rate at the largest batch that eplb fits, or at a smaller one."""
+    """At the largest batch that eplb fits, up to 2,048, and eplb's prompt tokens a step; else at half that batch."""
     most = min(EVERY_BATCH[price(row).fits].max(), 2048)
-    return max(filter(None, (peer(row, max(most * share, 1)) for share in (1, 0.8, 0.5))), default=None)
+    return peer(row, most, 8192) or peer(row, max(most // 2, 1), 8192)
 
 
 def summary(name, found):
@@ -90,6 +89,11 @@ if __name__ == "__main__":
     Path(__file__).with_suffix(".json").write_text(json.dumps(rounded, indent=1) + "\n")
 
     sweeps = [row for row in inferencex(Path(aiconfigurator_core.__file__).parents[1]) if row["role"] == "held out"]
+    # One run of each sweep, at a random batch, since AIConfigurator is slow.
+    random = np.random.default_rng(0)
+    for row in sweeps:
+        index = random.integers(len(row["batch"]))
+        row.update(batch=[row["batch"][index]], published=row["published"][[index]])
     named, typical = (np.concatenate([ratios(row, engine=engine) for row in sweeps]) for engine in ("named", None))
     theirs = np.concatenate(
         [[peer(row, batch) or np.nan for batch in row["batch"]] / row["published"] for row in sweeps]

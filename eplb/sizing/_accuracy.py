@@ -29,7 +29,7 @@ def caveats(model: ModelShape, device: DeviceProfile, settings: Settings) -> Ite
     if device.name not in CHECKED_DEVICES:
         yield f"No unfitted published run checks the profile of {device.name}, so its error may be larger."
     if any(mixer.state_bytes or mixer.top_k for mixer in model.kinds):
-        yield "No unfitted published run checks linear or sparse attention, so the error may be larger."
+        yield "Few published runs check linear or sparse attention, so the error may be larger."
     if device.vendor == "huawei" and settings.engine.name is None:
         yield (
             f"Without --engine, prefill and decode instances on {device.name} are priced as on Huawei's own stack. "

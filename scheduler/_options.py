@@ -133,7 +133,7 @@ class Options:
         if self.slot_budget and (slots := int((report.layout >= 0).sum(2).max(1).sum())) > self.slot_budget:
             raise ProtocolError(
                 f"its layers have {slots} slots in all, but the scheduler has --slot-budget {self.slot_budget}; "
-                "start the ranks from a layout of `eplb plan --slot-budget`, or drop that flag"
+                "start the ranks from a layout of `eplb plan --spare-budget`, or drop that flag"
             )
 
     def planner_keywords(self, layers: int) -> dict[str, Any]:

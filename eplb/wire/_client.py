@@ -179,7 +179,10 @@ class Session:
         except (OSError, EOFError) as error:
             raise self._lost(str(error)) from error
         except managers.RemoteError as error:
-            raise SchedulerError(f"the scheduler refused a call: {error.args[0].splitlines()[-1]}") from error
+            cause = error.args[0].splitlines()[-1]
+            if cause == f"KeyError: {request[1]!r}":  # how the stock server says that it has no such method
+                cause = f"it does not know {request[1]}. Install the same release of eplb on both."
+            raise SchedulerError(f"the scheduler refused a call: {cause}") from error
 
     def _lost(self, reason: str) -> UnreachableError:
         return UnreachableError(f"lost the connection to the scheduler at {format_address(self._address)}: {reason}.")

@@ -199,7 +199,7 @@ def test_rank_cannot_report_for_another_or_reach_other_objects(daemon):
         QueueProxy(session, "uploads").put(Engine().reports()[1])
         eventually(lambda: "claims to be from rank 1" in job_status(daemon)["reason"])
         for method in ("put_plan", "__class__", "_items"):
-            with pytest.raises(SchedulerError, match="refused a call"):
+            with pytest.raises(SchedulerError, match="refused a call: it does not know"):
                 session.call("instructions", method)
 
 

@@ -287,6 +287,53 @@ def test_a_commit_takes_one_step_and_waits_for_a_logarithmic_chain_of_messages(r
     assert all(parent_of(child) == rank for rank in range(ranks) for child in children_of(rank, ranks))
 
 
+class Root:
+    """Rank 0 of two, with a commit staged. The test speaks for the other rank, and sets the clock."""
+
+    def __init__(self, passes):
+        self.time, self.misses, self.steps, self.counts_passes = 0.0, [], 0, passes
+        around = SimpleNamespace(now=lambda: self.time, send=lambda *_: None, decide=lambda number, yes: yes)
+        around.wait_for_device, around.missed = float, lambda *miss: self.misses.append(miss)
+        self.migration = Wire(2).migrations[0]
+        self.vote = _vote.Vote(0, 2, self.migration, around, census_every=1000, timeout=120)
+        self.commit = self.migration.offer(0)
+        self.vote.refresh()
+
+    def answer(self, *fields, **named):
+        self.vote.hear(1, Ballot(*self.vote.order[:2], *fields, **named))
+
+    def step(self):
+        self.steps += 1
+        return self.vote.count(self.steps, self.steps if self.counts_passes else None)
+
+    def miss_a_meeting(self):
+        """Returns the steps that it rested first, and the seconds that it waited."""
+        rested = 0
+        self.answer(*self.commit)
+        while self.vote.order.call == IDLE:
+            assert not self.step()
+            rested += 1
+        self.answer(*self.commit)
+        assert self.step()
+        needs = self.vote.attend()
+        while callable(waited := next(needs)):
+            pass
+        self.time += waited
+        assert next(needs) == min(2 * waited, 8) and self.vote.order.call == HALT
+        self.answer(absent=1)
+        assert list(needs) == []
+        return rested, waited
+
+
+@pytest.mark.parametrize("passes", [False, True])
+def test_failed_meetings_wait_longer_and_come_more_rarely_exactly_as_documented(passes, monkeypatch):
+    monkeypatch.setattr(_vote, "LEAST_PATIENCE", 1.0)
+    root = Root(passes)
+    assert [root.miss_a_meeting() for _ in range(5)] == [(0, 1), (1, 2), (4, 4), (16, 8), (64, 8)]
+    assert root.misses == [(1, failures) for failures in range(1, 6)]
+    assert root.migration.live.version == 0 and not root.vote.in_doubt
+
+
 def test_real_sockets_relay_a_vote_through_two_levels():
     def body(group):
         engine = SlotEngine(group, layout=[[[rank, (rank + 1) % 6] for rank in range(6)]])

@@ -75,11 +75,12 @@ class Patient(nn.Module):
         """Returns the steps that it took."""
         steps, deadline = 0, time.monotonic() + TIMEOUT
         while (status := balancer.status())["plans_committed"] == plans:
-            expect(not status["last_error"], status["last_error"])
-            expect(time.monotonic() < deadline, f"no commit within {TIMEOUT:g} s")
+            on_its_way = status["state"] == "running" and time.monotonic() < deadline
+            expect(on_its_way, f"no commit came: {status['last_error'] or f'waited for {TIMEOUT:g} s'}")
             forward()
             balancer.step()
             steps += 1
+            time.sleep(0.002)  # passes this small would starve the daemon thread
         return steps
 
 

@@ -2,6 +2,7 @@
 
 python benchmarks/planner_comparison.py
 python benchmarks/planner_comparison.py my-trace.npz --shapes 32x9 64x5 --window 100 --planners eplb vllm
+python benchmarks/planner_comparison.py --shapes 16x3 16x4 --dispatch nearest --nodes 2 --planners vllm eplb
 """
 
 import argparse
@@ -14,56 +15,59 @@ import numpy as np
 from peer_planners import PEERS
 
 import eplb
-from eplb.core import arrivals, contiguous_layout, mean_over_peak
+from eplb.core import DISPATCH_RULES, arrivals, contiguous_layout
 
 
-def replay(plan, windows, layout):
-    """Yields each plan's balance on the next window, that with `eplb.split`, its moves per layer and its time."""
+def replay(plan, windows, layout, rule):
+    """Yields each plan's balance on the next window under `rule`, its moves per layer and its time."""
     for seen, unseen in pairwise(windows):
         started = time.perf_counter()
         answer = plan(seen, layout)
         seconds = time.perf_counter() - started
         new = np.asarray(answer, np.int64).reshape(layout.shape)
-        shared = mean_over_peak(np.array([eplb.split(np.rint(step), new).sum(-1) for step in unseen]))
         ordered = np.sort(new)  # a second copy on one rank is no move
         moved = arrivals(layout, ordered) & (np.diff(ordered, prepend=-1) > 0)
-        yield eplb.balance(unseen, new), shared, moved.sum() / len(new), seconds
+        yield eplb.balance(unseen, new, **rule), moved.sum() / len(new), seconds
         layout = new
 
 
-def make(name, ranks, slots, groups):
+def make(name, ranks, slots, groups, rule):
     if name == "eplb":
-        planner = eplb.Planner(ranks, slots, groups=groups)
+        planner = eplb.Planner(ranks, slots, groups=groups, **rule)
         return lambda load, live: planner.plan(load, live).layout
+    if name == "eplb-plugin":  # as vLLM calls it: on one summed window, with no memory of earlier ones
+        return lambda load, live: eplb.Planner(ranks, slots, groups=groups, **rule).plan(load.sum(0), live).layout
     return (lambda load, live: live) if name == "none" else PEERS[name](ranks)
 
 
 def main():
-    names = ["none", *PEERS, "eplb"]
+    names = ["none", *PEERS, "eplb-plugin", "eplb"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("trace", nargs="?", default=str(files("eplb.advisor") / "data" / "granite.npz"))
     parser.add_argument("--shapes", nargs="+", default=["4x8", "8x5", "16x3"], help="ranks x slots per rank")
     parser.add_argument("--window", type=int, default=9, help="steps between plans")
     parser.add_argument("--groups", type=int, default=1, help="the router's expert groups")
+    parser.add_argument("--dispatch", default="even", choices=DISPATCH_RULES, help="how replicas share tokens")
+    parser.add_argument("--nodes", type=int, default=1, help="for eplb's planner and for --dispatch nearest")
     parser.add_argument("--planners", nargs="+", default=names, choices=names)
     args = parser.parse_args()
+    rule = {"dispatch": args.dispatch, "nodes": args.nodes}
 
     trace = eplb.formats.read_load(args.trace).astype(float)
     trace = trace[:, trace.any((0, 2))]
     windows = [trace[end - args.window : end] for end in range(args.window, len(trace) + 1, args.window)]
     if len(windows) < 2:
         parser.error(f"the trace has {len(trace)} steps, too few for two windows of {args.window}")
-    print("| ranks x slots | planner | balance | with `split` | moves per layer | ms per plan |")
-    print("|---|---|---|---|---|---|")
+    print("| ranks x slots | planner | balance | moves per layer | ms per plan |")
+    print("|---|---|---|---|---|")
     for shape in args.shapes:
         ranks, slots = map(int, shape.split("x"))
         start = contiguous_layout(*trace.shape[1:], ranks, slots)
         for name in args.planners:
-            make(name, ranks, slots, args.groups)(windows[0], start)  # compiles
-            even, shared, moved, seconds = zip(
-                *replay(make(name, ranks, slots, args.groups), windows, start), strict=True
-            )
-            scores = f"{np.mean(even):.3f} | {np.mean(shared):.3f} | {np.mean(moved):.1f}"
+            make(name, ranks, slots, args.groups, rule)(windows[0], start)  # compiles
+            plan = make(name, ranks, slots, args.groups, rule)
+            balance, moved, seconds = zip(*replay(plan, windows, start, rule), strict=True)
+            scores = f"{np.mean(balance):.3f} | {np.mean(moved):.1f}"
             print(f"| {ranks} x {slots} | {name} | {scores} | {statistics.median(seconds) * 1e3:.1f} |", flush=True)
 
 

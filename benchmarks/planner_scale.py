@@ -1,5 +1,6 @@
 """The planner's time and memory on synthetic loads of 58 layers, at DeepSeek-V3's size and at ten times that."""
 
+import copy
 import resource
 import time
 import timeit
@@ -13,15 +14,21 @@ from eplb.planner._split import split_layer
 LAYERS, SLOTS, STEPS = 58, 9, 16
 
 
+def timed(planner, load, layout):
+    started = time.perf_counter()
+    planner.plan(load, layout)
+    return time.perf_counter() - started
+
+
 def measure(experts, ranks):
     rng, planner = np.random.default_rng(0), eplb.Planner(ranks, SLOTS, groups=8)
     rates = rng.lognormal(4, 0.7, (LAYERS, experts))
     drifted = rng.poisson(rates * rng.lognormal(0, 0.2, rates.shape), (STEPS, LAYERS, experts))
     layout = None
     for case, load in ("from nothing, for a total", rates), (f"live, for {STEPS} steps", drifted):
-        started = time.perf_counter()
+        milliseconds = min(timed(copy.deepcopy(planner), load, layout) for _ in range(3)) * 1e3
         plan = planner.plan(load, layout)
-        milliseconds, layout = (time.perf_counter() - started) * 1e3, plan.layout
+        layout = plan.layout
         megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         result = f"{plan.balance_after:.3f} | {plan.moves / LAYERS:.0f} | {milliseconds:.0f} | {megabytes:.0f}"
         print(f"| {experts} on {ranks} | {case} | {result} |", flush=True)

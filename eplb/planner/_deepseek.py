@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from eplb.core import InvalidArgumentError, check_load, replica_counts
-from eplb.planner._options import check_whole
+from eplb.planner._options import check_whole, resolve
 from eplb.planner._planner import Planner
 
 
@@ -28,7 +28,9 @@ def rebalance_experts(
     experts = counts.shape[-1]
     check_whole("num_groups", num_groups, 1)
     groups = 1 if experts % num_groups else num_groups
-    tables = slot_tables(Planner(num_gpus, num_replicas // num_gpus, num_nodes, groups).plan(counts).layout, experts)
+    planner = Planner(num_gpus, num_replicas // num_gpus, num_nodes, groups)
+    planner.group_locality = resolve(planner, *counts.shape[1:]).homes  # strict wherever the groups fit on the nodes
+    tables = slot_tables(planner.plan(counts).layout, experts)
     if not is_tensor:
         return tables
     phy2log, log2phy, logcnt = map(host.long().new_tensor, tables)

@@ -2,21 +2,38 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from eplb.planner._jit import kernel
+from eplb.planner._intrinsics import LANES, dot
+from eplb.planner._jit import kernel, part, stage
 from eplb.planner._measure import with_wakes
+from eplb.planner._problem import Demand
 
 STEPS = 48  # remembered, for the covariance between experts
 DRIFTS = 6  # remembered changes of the mean
+GROUP_COLUMNS = 10  # routing groups that are told apart; any further ones share these
 SURPRISE = 2.0  # times the distance that noise explains, beyond which the traffic has changed
 LEARNING = 6  # windows after a change in which the forecast still improves; after as many again, traffic is steady
 FADE = 0.7  # the weight that old steps lose when the traffic changes altogether
 SMOOTHING = 0.4  # the part of an expert's variance that is taken from its mean, since few steps measure it badly
-DRIFT_WEIGHT = 0.2  # about the chance that the next window brings a change like an earlier one
+DRIFT_WEIGHT = 0.2  # the variance of the next change along an earlier one, as a share of that one's square
 UNSEEN = 0.12  # the relative change of an average expert that no window has shown
 GROUP_CORRELATION = 0.25  # of that change, between experts of one routing group
+FIRST_CHANCE = 0.5  # that the traffic changes before the next window, until windows have shown how often it does
+MEMORY = 0.15  # the weight of the newest window in that chance
+
+
+class Change(NamedTuple):
+    """How one layer's traffic may change before the next window."""
+
+    chance: float
+    drifts: np.ndarray  # [windows, experts] earlier changes
+    drift_scale: float  # of each of those in the next change
+    unseen: float  # the relative size of its part that is new
+    group_size: int
+    together: float  # the correlation of that part within a group
 
 
 @dataclass(frozen=True)
@@ -28,7 +45,9 @@ class Forecast:
     error: np.ndarray  # [layers] expected squared distance of `mean` from the truth
     steps: np.ndarray  # [layers, steps, experts] independent deviations of single steps, newest first
     weights: np.ndarray  # [layers, steps]
-    drifts: np.ndarray  # [layers, windows, experts]
+    drifts: np.ndarray  # [layers, windows, experts] changes of the mean, newest first
+    changed: np.ndarray  # [layers, windows] how surely each of those was a change of the traffic, from 0 to 1
+    chance: np.ndarray  # [layers] that the traffic changes before the next window
     calm: np.ndarray  # [layers] windows since the traffic last changed
     windows: int
 
@@ -37,26 +56,39 @@ class Forecast:
 
     @classmethod
     def blank(cls, layers: int, experts: int) -> "Forecast":
-        even, nothing = np.full((layers, experts), 1 / experts), np.zeros((layers, 0, experts), np.float32)
-        calm = np.zeros(layers)
-        return cls(even, np.zeros_like(even), np.full(layers, 1e12), nothing, np.zeros((layers, 0)), nothing, calm, 0)
+        no_rows, no_weights = np.zeros((layers, 0, experts), np.float32), np.zeros((layers, 0))
+        return cls(
+            mean=np.full((layers, experts), 1 / experts),
+            fixed=np.zeros((layers, experts)),
+            error=np.full(layers, 1e12),
+            steps=no_rows,
+            weights=no_weights,
+            drifts=no_rows,
+            changed=no_weights,
+            chance=np.full(layers, FIRST_CHANCE),
+            calm=np.zeros(layers),
+            windows=0,
+        )
 
-    def observe(self, counts: np.ndarray, total: np.ndarray, wake_cost: float) -> "Forecast":
-        """Take in a window: `total` is `[layers, experts]`, and `counts` some or all of its steps."""
+    def observe(self, counts: np.ndarray, total: np.ndarray, wake_cost: float, time: np.ndarray | None) -> "Forecast":
+        """Take in a window: `total` is `[layers, experts]`, and `counts` some of its steps, weighed by `time`."""
         tokens = total.sum(-1)
         busy = tokens > 0
         if not busy.any():
             return self
-        active = np.flatnonzero(counts.any((1, 2)))
-        if len(active) > STEPS + 1:
-            active = active[np.arange(STEPS + 1) * len(active) // (STEPS + 1)]
-        sample = counts[active]
-        length = _ratio(tokens, sample.sum(-1).mean(0))  # of the window, in steps
-        fixed = wake_cost * length[:, None] * (sample > 0).mean(0) if wake_cost else np.zeros_like(total)
-        cost = (total + fixed).sum(-1, keepdims=True)
-        seen, fixed = _ratio(total + fixed, cost), _ratio(fixed, cost)
-        steps = _deviations(with_wakes(sample, wake_cost))
+        sample, time = _sample(counts, time)
+        cost = with_wakes(sample, wake_cost)
+        sizes = cost.sum(-1, keepdims=True)
+        # Steps count by their size, unless their times are known.
+        scale = np.ones_like(sizes) if time is None else _ratio(time[:, None, None] * sizes.mean(0), sizes)
+        length = _ratio(tokens, (sample.sum(-1) * scale[..., 0]).mean(0))  # of the window, in steps
+        fixed = wake_cost * length[:, None] * ((sample > 0) * scale).mean(0) if wake_cost else np.zeros_like(total)
+        whole = (total + fixed).sum(-1, keepdims=True)
+        seen, fixed = _ratio(total + fixed, whole), _ratio(fixed, whole)
+        steps = _deviations(cost, time)
         if steps.size:
+            if time is not None:  # a few steps may have most of the weight
+                length = _ratio(tokens, sample.sum(-1).mean(0)) / np.square(time).mean()
             noise = _ratio(np.square(steps).sum(-1).mean(-1), np.maximum(length, 1)) + 1e-18
         else:  # that of counting alone, if these are counts
             noise = _ratio((total == np.rint(total)).all(-1), tokens) + 1e-18
@@ -69,27 +101,42 @@ class Forecast:
         real = _ratio(change, distance)
         drift = (surprise * np.sqrt(real)[:, None]).astype(np.float32)
         weights = np.repeat(busy[:, None], steps.shape[1], 1), self.weights * (1 - FADE * real * real)[:, None]
+        drifts = min(self.windows, DRIFTS)  # the first window differs from no earlier one
         return Forecast(
-            self.mean + gain[:, None] * surprise,
-            self.fixed + gain[:, None] * (fixed - self.fixed),
-            np.where(busy, gain * noise, self.error),
-            np.concatenate([steps, self.steps], 1)[:, :STEPS],
-            np.concatenate(weights, 1)[:, :STEPS],
-            np.concatenate([drift[:, None], self.drifts], 1)[:, : min(self.windows, DRIFTS)],
-            np.minimum(self.calm + busy, 4 * LEARNING) * (1 - real * real),
-            self.windows + 1,
+            mean=self.mean + gain[:, None] * surprise,
+            fixed=self.fixed + gain[:, None] * (fixed - self.fixed),
+            error=np.where(busy, gain * noise, self.error),
+            steps=np.ascontiguousarray(np.concatenate([steps, self.steps[:, : STEPS - steps.shape[1]]], 1)),
+            weights=np.ascontiguousarray(np.concatenate(weights, 1)[:, :STEPS]),
+            drifts=np.ascontiguousarray(np.concatenate([drift[:, None], self.drifts], 1)[:, :drifts]),
+            changed=np.concatenate([real[:, None], self.changed], 1)[:, :drifts],
+            chance=self.chance + MEMORY * (busy & (self.windows > 0)) * (real - self.chance),
+            calm=np.minimum(self.calm + busy, 4 * LEARNING) * (1 - real * real),
+            windows=self.windows + 1,
         )
 
     def settled(self) -> np.ndarray:
         """`[layers]`, from 0 just after a change of the traffic to 1 once it is steady."""
         return np.clip(self.calm / LEARNING - 1, 0, 1)
 
-    def covariance(self, layer: int, groups: int) -> np.ndarray:
-        """`[experts, experts]` of one step of the next window."""
-        steps, drifts = np.ascontiguousarray(self.steps[layer]), np.ascontiguousarray(self.drifts[layer])
-        weights = np.ascontiguousarray(self.weights[layer])
-        unseen = UNSEEN / math.sqrt(min(max(self.windows, 1), DRIFTS))
-        return _covariance(self.mean[layer], steps, weights, drifts, groups, unseen)
+    def demand(self, layer: int, groups: int) -> Demand:
+        """One step of the next window, in two outlooks: the traffic stays, or it changes.
+
+        The factors' columns are the remembered steps, which count in both, then the changes and the groups.
+        """
+        chance = float(self.chance[layer])
+        if not self.steps.size:  # totals hide the differences between steps, which then look like changes
+            chance = max(chance, FIRST_CHANCE)
+        change = Change(
+            chance=chance,
+            drifts=self.drifts[layer],
+            drift_scale=math.sqrt(DRIFT_WEIGHT / max(math.fsum(self.changed[layer].tolist()), 1)),
+            unseen=UNSEEN / math.sqrt(min(max(self.windows, 1), DRIFTS)),
+            group_size=self.mean.shape[1] // groups,
+            together=GROUP_CORRELATION if groups > 1 else 0.0,
+        )
+        error = min(float(self.error[layer]), 1.0)
+        return _demand(self.mean[layer], self.fixed[layer], error, self.steps[layer], self.weights[layer], change)
 
 
 def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
@@ -97,69 +144,106 @@ def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
     return above / np.where(below > 0, below, np.inf)
 
 
-def _deviations(cost: np.ndarray) -> np.ndarray:
+def _sample(counts: np.ndarray, time: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | None]:
+    """At most `STEPS + 1` steps with tokens, evenly spaced in time, and their weights with a mean of 1."""
+    active = np.flatnonzero(counts.any((1, 2)) if time is None else counts.any((1, 2)) & (time > 0))
+    if time is None:
+        return counts[
+            active[np.arange(STEPS + 1) * len(active) // (STEPS + 1)] if len(active) > STEPS else active
+        ], None
+    time = time[active]
+    if len(active) > STEPS + 1:
+        moments = (np.arange(STEPS + 1) + 0.5) / (STEPS + 1) * time.sum()
+        chosen, time = np.unique(time.cumsum().searchsorted(moments), return_counts=True)
+        active = active[chosen]
+    return counts[active], time / time.mean()
+
+
+def _deviations(cost: np.ndarray, time: np.ndarray | None) -> np.ndarray:
     """`[layers, steps - 1, experts]`: each step against the mean of those before it, so that they are independent."""
     if len(cost) < 2:
         return np.zeros((cost.shape[1], 0, cost.shape[2]), np.float32)
     sizes = cost.sum(-1, keepdims=True)
-    usual = sizes.mean(0)
-    off = _ratio(cost - sizes * _ratio(cost.mean(0), usual), usual).astype(np.float32)
+    if time is None:
+        usual = sizes.mean(0)
+        off = _ratio(cost - sizes * _ratio(cost.mean(0), usual), usual).astype(np.float32)
+    else:
+        shares, weight = _ratio(cost, sizes), time[:, None, None] * (sizes > 0)
+        off = ((shares - _ratio((shares * weight).sum(0), weight.sum(0))) * np.sqrt(weight)).astype(np.float32)
     before = np.arange(1, len(cost), dtype=np.float32)[:, None, None]
     return ((off[1:] - off[:-1].cumsum(0) / before) * np.sqrt(before / (before + 1))).transpose(1, 0, 2)
 
 
-@kernel
-def _covariance(
-    mean: np.ndarray, steps: np.ndarray, weights: np.ndarray, drifts: np.ndarray, groups: int, unseen: float
-) -> np.ndarray:
-    experts = len(mean)
-    covariance = np.zeros((experts, experts), np.float32)
-    weight = 1e-30
+@part
+def _credible_share(rows: np.ndarray, shares: np.ndarray, variance: np.ndarray) -> float:
+    """Ledoit and Wolf's shrinkage: the part of the covariance between experts that chance does not explain.
+
+    The covariance is the sum of the outer products of `rows`, `[steps, experts]`. Its squares add up to those of the
+    products of pairs of rows, so it need not be built.
+    """
+    measured = by_chance = overlap = 0.0
+    for step in range(len(rows)):
+        row = rows[step]
+        for earlier in range(step):
+            measured += 2 * dot(row, rows[earlier], 0, len(row)) ** 2
+        square, fourth = dot(row, row, 0, len(row)), 0.0
+        for value in row:
+            fourth += np.float64(value) ** 4
+        measured += square * square
+        by_chance += square * square - fourth
+        overlap += shares[step] ** 2
+    for value in variance:
+        measured -= value * value
+    return min(max(1 - by_chance / measured, 0.0) / max(1 - overlap, 0.1), 1.0) if measured > 0 else 0.0
+
+
+@stage
+def _step_factors(
+    steps: np.ndarray, weights: np.ndarray, mean: np.ndarray, factors: np.ndarray, own: np.ndarray
+) -> None:
+    """Write the first columns of `factors`, and `own`, from the remembered `steps`, `[steps, experts]`."""
+    count, experts = steps.shape
+    shares, variance = np.empty(count), np.zeros(experts)
+    rows = np.zeros((count, -(-experts // LANES) * LANES), np.float32)
+    weight, spread = 1e-30, 0.0
     for value in weights:
         weight += value
-    variance, squares = np.zeros(experts), np.zeros(experts, np.float32)
-    for expert in range(experts if len(steps) else 0):
-        row = covariance[expert]
-        for step in range(len(steps)):
-            scale = np.float32(steps[step, expert] * weights[step] / weight)
-            for other in range(experts):
-                row[other] += scale * steps[step, other]
-        variance[expert], row[expert] = row[expert], 0
-        for other in range(experts):
-            squares[other] += row[other] * row[other]
+    for step in range(count):
+        shares[step] = weights[step] / weight
+        scale = np.float32(np.sqrt(shares[step]))
+        for expert in range(experts):
+            rows[step, expert] = scale * steps[step, expert]
+            variance[expert] += np.float64(rows[step, expert]) ** 2
+    for value in variance:
+        spread += value
+    keep = _credible_share(rows, shares, variance)
+    for expert in range(experts):
+        for step in range(count):
+            factors[expert, step] = np.float32(np.sqrt(keep)) * rows[step, expert]
+        own[expert] = (1 - SMOOTHING - keep) * variance[expert] + SMOOTHING * spread * mean[expert]
 
-    # Ledoit and Wolf's shrinkage: keep the part of the covariance that chance does not explain.
-    measured = chance = overlap = spread = 0.0
-    for expert in range(experts):
-        measured += squares[expert]
-        spread += variance[expert]
-    for step in range(len(steps)):
-        second = fourth = 0.0
-        for value in steps[step]:
-            second += np.float64(value) ** 2
-            fourth += np.float64(value) ** 4
-        overlap += (weights[step] / weight) ** 2
-        chance += (weights[step] / weight) ** 2 * (second * second - fourth)
-    keep = np.float32(min(max(1 - chance / measured, 0.0) / max(1 - overlap, 0.1), 1.0) if measured > 0 else 0.0)
 
-    unknown = np.empty(experts, np.float32)
+@kernel
+def _demand(
+    mean: np.ndarray, fixed: np.ndarray, error: float, steps: np.ndarray, weights: np.ndarray, change: Change
+) -> Demand:
+    experts, calm_columns = len(mean), -(-max(len(steps), 1) // LANES) * LANES
+    factors = np.zeros((experts, calm_columns + DRIFTS + GROUP_COLUMNS), np.float32)
+    shared, common, own = np.empty(experts), np.empty((2, experts)), np.empty((2, experts))
+    _step_factors(steps, weights, mean, factors, own[0])
+    calm = changed = 0.0
     for expert in range(experts):
-        root = np.sqrt(max(mean[expert], 0.0) * experts)
-        unknown[expert] = unseen / experts * root * np.sqrt(root)  # a busy expert changes more, but less for its size
-    size = experts // groups
-    for expert in range(experts):
-        row = covariance[expert]
-        for other in range(experts if len(steps) else 0):
-            row[other] *= keep
-        for drift in range(len(drifts)):
-            scale = np.float32(drifts[drift, expert] * DRIFT_WEIGHT / len(drifts))
-            for other in range(experts):
-                row[other] += scale * drifts[drift, other]
-        together = GROUP_CORRELATION if groups > 1 else 0.0
-        first = expert // size * size
-        mates, theirs, scale = row[first : first + size], unknown[first:], np.float32(together * unknown[expert])
-        for other in range(size):
-            mates[other] += scale * theirs[other]
-        own = (1 - SMOOTHING) * variance[expert] + SMOOTHING * spread * mean[expert]
-        row[expert] += own + (1 - together) * unknown[expert] ** 2
-    return covariance
+        row, size = factors[expert], np.sqrt(max(mean[expert], 0.0) * experts)
+        for drift in range(len(change.drifts)):
+            row[calm_columns + drift] = change.drift_scale * change.drifts[drift, expert]
+        unknown = change.unseen / experts * size * np.sqrt(size)  # a busy expert changes more, but less for its size
+        row[calm_columns + DRIFTS + expert // change.group_size % GROUP_COLUMNS] = np.sqrt(change.together) * unknown
+        shared[expert] = max(mean[expert] - fixed[expert], 0.0)
+        own[0, expert] += error * mean[expert]
+        own[1, expert] = own[0, expert] + (1 - change.together) * unknown * unknown
+        common[0, expert], common[1, expert] = dot(row, row, 0, calm_columns), dot(row, row, 0, len(row))
+        calm += common[0, expert] + own[0, expert]
+        changed += common[1, expert] + own[1, expert]
+    return Demand(
+        shared, fixed, factors, calm_columns, common, own, (calm, changed), (1 - change.chance, change.chance)
+    )

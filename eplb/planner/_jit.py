@@ -1,16 +1,22 @@
 """How the kernels are compiled.
 
-Numba notices a change only in a kernel's own file, so a kernel calls no kernel of another module. There is no
-fastmath, exp or log in them, since ranks on different processors must arrive at the same plan.
+There is no fastmath, exp or log in them, since ranks on different processors must arrive at the same plan.
 """
 
+import hashlib
+import inspect
 import logging
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core import types
 from numba.core.caching import FunctionCache
+from numba.extending import is_jitted
+
+from eplb.planner import _intrinsics
 
 _log = logging.getLogger("eplb.planner")
 
@@ -19,6 +25,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 class _OptionalCache(FunctionCache):
     """A full disk or a damaged file costs a compilation, and nothing else."""
+
+    def _index_key(self, sig: Any, codegen: Any) -> Any:
+        # Numba notices a change only in the kernel's own file, and not in those of the functions that it calls.
+        sources = (inspect.getsource(sys.modules[name]) for name in sorted(_modules_used(self._py_func.__module__)))
+        return *super()._index_key(sig, codegen), hashlib.sha256("".join(sources).encode()).hexdigest()
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         try:
@@ -40,6 +51,12 @@ class _OptionalCache(FunctionCache):
             )
 
 
+def _modules_used(name: str) -> set[str]:
+    """The modules whose source goes into the kernels of the module `name`."""
+    others = {value.py_func.__module__ for value in vars(sys.modules[name]).values() if is_jitted(value)} - {name}
+    return {__name__, _intrinsics.__name__, name}.union(*map(_modules_used, others))
+
+
 def kernel(function: Function) -> Function:
     """Compile on the first call, and keep the result on disk where some folder can be written."""
     compiled = numba.njit(nogil=True, error_model="numpy")(function)
@@ -48,8 +65,22 @@ def kernel(function: Function) -> Function:
     return cast(Function, compiled)
 
 
-def part(function: Callable[..., Any]) -> Callable[..., Any]:
+def part(function: Callable[..., Any], forceinline: bool = False) -> Callable[..., Any]:
     """A function that only kernels call, and that allocates nothing. It takes numbers of any width."""
     # Without the runtime there is no reference counting, which costs more than the work in a small function.
     options: dict[str, Any] = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return numba.njit(forceinline=True, error_model="numpy", **options)(function)
+    compiled = numba.njit(forceinline=forceinline, error_model="numpy", **options)(function)
+    # Numba would compile it again for each constant that a caller passes.
+    typed = compiled.get_call_template
+    compiled.get_call_template = lambda arguments, named: typed(tuple(map(types.unliteral, arguments)), named)
+    return compiled
+
+
+def inline(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A small `part`, which is copied into each caller."""
+    return part(function, forceinline=True)
+
+
+def stage(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that is compiled as part of its caller. Compiled apart, all that it calls would be compiled again."""
+    return numba.njit(inline="always")(function)

@@ -1,6 +1,5 @@
 """Planning one layer on the ranks that are up. Layouts here are `[ranks, slots]`."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,53 +7,52 @@ from functools import cached_property
 import numpy as np
 
 from eplb.planner._options import Site
-from eplb.planner._pack import Bins, fill, fit
-from eplb.planner._search import Terms, search
+from eplb.planner._pack import Bins, fill, release
+from eplb.planner._problem import Demand, Terms
+from eplb.planner._safety import protect
+from eplb.planner._search import search
+from eplb.planner._settings import for_exact_fit, for_next_window
 
-UNLIMITED = 2**60
-SHARPNESS = 0.8  # times the value that makes the log-sum-exp bound tightest
-CAUTION = 0.8  # height per variance, in units of the sharpness; 0.5 for Gaussians, and loads have heavier tails
-INERTIA = 0.8  # added to the cost of a move in steady traffic, in standard deviations of a rank
-SHARPEST = 400.0
-MOST_EFFORT = 150_000  # for a tiny layer, where replica counts decide; it falls with the square of the slots
-LEAST_EFFORT = 8_000
-GROUP_EFFORT = 1_000
+FEW_SLOTS = 4  # on a rank, up to which the search also starts from new replica counts
+MARGIN = 1.02  # by which a replica must be heavier than another would become, to take its slot in that start
+SCATTERED = 0.7  # of the share that random placement serves away from home, from which all groups are brought home
+TOLERATED = 0.15  # the share served away from home, beyond which its price rises
+
+_NO_HOMES, _NO_ORIGIN = np.zeros(0, np.int64), np.zeros((0, 0), np.int64)
 
 
 @dataclass(eq=False)
 class Layer:
-    """One layer's forecast: `mean` and `fixed` are `[experts]`, and `covariance` is built when first needed."""
+    """One layer's forecast. `mean` and `fixed` are those of its `Demand`, which is built when first needed."""
 
     site: Site
-    mean: np.ndarray
-    fixed: np.ndarray
-    order: np.ndarray  # heaviest first
-    build_covariance: Callable[[], np.ndarray]
-    pins: list[tuple[int, int]]
+    mean: np.ndarray  # [experts]
+    fixed: np.ndarray  # [experts]
+    order: np.ndarray  # [experts] heaviest first
+    build_demand: Callable[[], Demand]
+    pins: list[tuple[int, int]]  # rank and expert
     settled: float  # how steady the traffic is, from 0 to 1
+    level: float  # no layout has a lower peak on the mean load
 
     def __post_init__(self) -> None:
         self.ranks, self.experts = len(self.site.node), len(self.mean)
-        self.pinned = np.zeros((self.ranks, self.experts), bool)
-        for pin in self.pins:
-            self.pinned[pin] = True
+        self._away_cost = self.site.away_cost
 
     @cached_property
-    def covariance(self) -> np.ndarray:
-        return self.build_covariance()
+    def demand(self) -> Demand:
+        return self.build_demand()
 
-    def fresh(self, slots: int, exact: bool, effort: int | None = None) -> np.ndarray:
+    def fresh(self, slots: int, exact: bool) -> np.ndarray:
         """A layout from nothing. An `exact` one fits the mean alone."""
         layout, home = np.full((self.ranks, slots), -1, np.int64), None
-        if self.site.local:
+        if self.site.homes:
             by_node = self._by_node()
-            home = self._home(by_node.fresh(self.site.groups // by_node.ranks, exact, GROUP_EFFORT))
-        if effort is None:
-            effort = max(MOST_EFFORT * 24**2 // max(layout.size, 24) ** 2, LEAST_EFFORT)
-        for bins in self._fill(layout, home):
-            fit(bins, effort * exact)
-        if not exact:
-            self.improve(layout, layout[:, :0].copy(), 0.0, local=self.site.local)
+            home = self._home(by_node.fresh(self.site.groups // by_node.ranks, exact))
+        self._fill(layout, home)
+        if exact:
+            self._fit(layout, home)
+        else:
+            self.improve(layout, _NO_ORIGIN, 0.0, home)
         return layout
 
     def repaired(self, layout: np.ndarray, home: np.ndarray | None = None) -> np.ndarray:
@@ -64,78 +62,138 @@ class Layer:
         return layout
 
     def replanned(self, layout: np.ndarray, origin: np.ndarray, fee: float) -> np.ndarray:
-        """A valid `layout` improved without limits, whole groups changing nodes where that pays."""
-        if self.site.local:
-            by_node, groups = self._by_node(), self._groups_of(layout)
+        """A valid `layout` improved without limits. The search runs from up to three starts, and the best one wins."""
+        starts, home = [], self.home_of(layout)
+        if not self.site.local:
+            starts.append((layout.copy(), home))
+        if home is not None:  # whole groups change nodes, or come home
+            groups, away = self._groups_of(layout), self.away(layout)
             group_fee = fee * self.site.cross_node_cost * layout.size / self.site.groups
-            by_node.improve(groups, groups.copy(), group_fee, local=False)
-            layout = self.repaired(layout, self._home(groups))
-        else:
-            layout = layout.copy()
-        self.improve(layout, origin, fee, local=self.site.local)
-        return layout
+            if self.site.local or away > TOLERATED:  # below that, the homes serve well as they are
+                self._by_node().improve(groups, groups.copy(), group_fee, None)
+            better = self._home(groups)
+            # Bringing scattered groups home takes more moves than one window repays, so that start has no rival.
+            if away > SCATTERED * (1 - 1 / len(groups)):
+                starts = []
+            elif away > TOLERATED:  # light experts do not repay the way home, and would otherwise gather elsewhere
+                self._away_cost = self.site.away_cost * (away / TOLERATED) * (away / TOLERATED)
+            if not starts or (better != home).any():
+                starts.append((self.repaired(layout, better), better))
+        if layout.shape[1] <= FEW_SLOTS and (recounted := self._recounted(*starts[0])) is not None:
+            starts.append((recounted, starts[0][1]))
+        costs = [self.improve(start, origin, fee, home) for start, home in starts]
+        return starts[costs.index(min(costs))][0]
 
     def improve(
-        self, layout: np.ndarray, origin: np.ndarray, fee: float, room: np.ndarray | None = None, *, local: bool
+        self,
+        layout: np.ndarray,
+        origin: np.ndarray,
+        fee: float,
+        home: np.ndarray | None,
+        room: np.ndarray | None = None,
     ) -> float:
-        """Search in place, and return the expected peak."""
+        """Search in place, and return the expected peak plus the tolls."""
+        demand, goal, effort, inertia = for_next_window(self.demand, self.site, layout.shape[1], self.level)
+        terms = self._terms(layout, origin, fee + self.settled * inertia, home, room)
+        return search(layout, demand, goal, self.site.fabric, terms, effort)
+
+    def _fit(self, layout: np.ndarray, home: np.ndarray | None) -> None:
+        """Search in place for the lowest peak on the mean load, with moves free."""
+        demand, goal, effort = for_exact_fit(self.mean, self.fixed, self.site, layout.shape[1], self.level)
+        search(layout, demand, goal, self.site.fabric, self._terms(layout, _NO_ORIGIN, 0.0, home, None), effort)
+
+    def _terms(
+        self, layout: np.ndarray, origin: np.ndarray, fee: float, home: np.ndarray | None, room: np.ndarray | None
+    ) -> Terms:
         site = self.site
-        noise = math.sqrt(self.ranks * self.covariance.trace(dtype=np.float64)) + 1e-9
-        # In steady traffic, gains the size of the noise come from the forecast's own errors, and would never run out.
-        fee += self.settled * INERTIA * noise / self.ranks
-        fee = min(max(fee, 1e-9), 1e3)  # zero marks the experts that are in place
-        room = np.full(self.ranks + 1, UNLIMITED) if room is None else room
-        terms = Terms(origin, self.pinned, site.node, site.node * local, fee, fee * site.cross_node_cost, room)
-        # Rounded, since the last digit of a logarithm differs between machines.
-        sharpness = min(SHARPNESS * round(math.sqrt(2 * math.log(self.ranks + 0.01)), 3) / noise, SHARPEST)
-        return search(
-            layout, self.mean, self.fixed, self.covariance, site.slowness, sharpness, CAUTION * sharpness, terms
+        return Terms(
+            origin=origin,
+            fee=min(fee, 1e3),
+            far_fee=min(fee * site.cross_node_cost, 1e3),
+            pinned=self._pinned(layout).ravel(),
+            home=_NO_HOMES if home is None else home,
+            strict=home is not None and site.local,
+            away_cost=0.0 if home is None or site.local else self._away_cost,
+            room=site.unlimited if room is None else room,
         )
+
+    def home_of(self, layout: np.ndarray) -> np.ndarray | None:
+        """`[experts]`: the node that has most of each one's group, if groups have nodes."""
+        return self._home(self._groups_of(layout)) if self.site.homes else None
 
     def is_local(self, layout: np.ndarray, like: np.ndarray | None = None) -> bool:
         """Whether each group is on one node, and if `like` is given, on the same one as there."""
         return not self._astray(layout, self._home(self._groups_of(layout if like is None else like))).any()
 
-    def _fill(self, layout: np.ndarray, home: np.ndarray | None) -> list[Bins]:
+    def away(self, layout: np.ndarray) -> float:
+        """The share of the load that is served away from the node that has most of its group."""
+        home = self._home(self._groups_of(layout))
+        per_replica = (self.mean + self.fixed) / np.bincount(layout.ravel(), minlength=self.experts)
+        return float(per_replica[layout[self._astray(layout, home)]].sum())
+
+    def _recounted(self, layout: np.ndarray, home: np.ndarray | None) -> np.ndarray | None:
+        """`layout` with the replica counts that make the heaviest replica lightest, if it has others."""
+        layout, home = layout.copy(), home if self.site.local else None
+        if not sum([release(bins, MARGIN) for bins in self._bins(layout, home)]):
+            return None
+        self._fill(layout, home)
+        return layout
+
+    def _fill(self, layout: np.ndarray, home: np.ndarray | None) -> None:
         """Fill `layout` in place, node by node if experts have a `home`."""
         for rank, expert in self.pins:
             row = layout[rank]
             if expert not in row:
                 copies = np.bincount(layout[layout >= 0], minlength=self.experts)
                 loss = np.where(row < 0, -1, self.mean[row] + (copies[row] == 1))
-                row[np.where(self.pinned[rank, row] & (row >= 0), np.inf, loss).argmin()] = expert
-        replicas = np.bincount(layout.ravel() + 1, minlength=self.experts + 1)[1:]
-        if home is None:
-            domains = [(slice(None), self.order)]
-        else:
-            by_home = self.order[home[self.order].argsort(kind="stable")].reshape(len(self.site.node_ranks), -1)
-            domains = list(zip(self.site.node_ranks, by_home, strict=True))
-        filled = [
-            Bins(layout[ranks], self.site.slowness[ranks], self.pinned[ranks], members, self.mean, self.fixed, replicas)
-            for ranks, members in domains
-        ]
-        for bins in filled:
+                row[np.where(self._pinned(layout)[rank], np.inf, loss).argmin()] = expert
+        for bins in self._bins(layout, home):
             fill(bins, self.experts // self.site.groups)
-        return filled
+        if len(domain := self.site.fabric.domain):
+            home = home if self.site.local else None
+            for ranks, bins in zip(
+                [slice(None)] if home is None else self.site.node_ranks, self._bins(layout, home), strict=True
+            ):
+                protect(bins, domain[ranks])
+
+    def _bins(self, layout: np.ndarray, home: np.ndarray | None) -> list[Bins]:
+        """All of `layout`, or each node of it if experts have a `home`."""
+        replicas, pinned = np.bincount(layout.ravel() + 1, minlength=self.experts + 1)[1:], self._pinned(layout)
+        if home is None:
+            return [Bins(layout, self.site.slowness, pinned, self.order, self.mean, self.fixed, replicas)]
+        rank_sets, members = self.site.node_ranks, self.order[home[self.order].argsort(kind="stable")]
+        return [
+            Bins(layout[ranks], self.site.slowness[ranks], pinned[ranks], experts, self.mean, self.fixed, replicas)
+            for ranks, experts in zip(rank_sets, members.reshape(len(rank_sets), -1), strict=True)
+        ]
+
+    def _pinned(self, layout: np.ndarray) -> np.ndarray:
+        """`[ranks, slots]`: true where a pinned expert is on its rank."""
+        pinned = np.zeros(layout.shape, bool)
+        for rank, expert in self.pins:
+            pinned[rank] |= layout[rank] == expert
+        return pinned
 
     def _by_node(self) -> "Layer":
         """The same problem one level up: groups are the experts, and nodes the ranks."""
         groups = self.site.groups
-        size = self.experts // groups
+        mean, fixed = (self.mean + self.fixed).reshape(groups, -1).sum(1), np.zeros(groups)
 
-        def covariance() -> np.ndarray:
-            return self.covariance.reshape(groups, size, -1).sum(1).reshape(groups, groups, size).sum(2)
+        def demand() -> Demand:
+            whole = self.demand
+            factors = whole.factors.reshape(groups, self.experts // groups, -1).sum(1)
+            common = np.square(factors, dtype=np.float64).cumsum(1).T[[whole.calm_columns - 1, -1]].copy()
+            own = whole.own.reshape(2, groups, -1).sum(2)
+            variance = tuple((common + own).sum(1).tolist())
+            return Demand(mean, fixed, factors, whole.calm_columns, common, own, variance, whole.chance)
 
-        mean = (self.mean + self.fixed).reshape(groups, size).sum(1)
-        return Layer(
-            self.site.of_nodes, mean, np.zeros(groups), (-mean).argsort(kind="stable"), covariance, [], self.settled
-        )
+        return Layer(self.site.of_nodes, mean, fixed, (-mean).argsort(kind="stable"), demand, [], self.settled, 1.0)
 
     def _groups_of(self, layout: np.ndarray) -> np.ndarray:
         """`[nodes, groups per node]`, each group where most of its slots are."""
-        groups, free = self.site.groups, ~np.take_along_axis(self.pinned, layout, 1)
+        groups = self.site.groups
         held = np.bincount(
-            (self.site.node[:, None] * groups + layout // (self.experts // groups))[free],
+            (self.site.node[:, None] * groups + layout // (self.experts // groups))[~self._pinned(layout)],
             minlength=len(self.site.node_ranks) * groups,
         )
         chosen: list[list[int]] = [[] for _ in self.site.node_ranks]
@@ -152,4 +210,4 @@ class Layer:
         return np.repeat(groups.argsort(None) // groups.shape[1], self.experts // self.site.groups)
 
     def _astray(self, layout: np.ndarray, home: np.ndarray) -> np.ndarray:
-        return (home[layout] != self.site.node[:, None]) & ~np.take_along_axis(self.pinned, layout, 1)
+        return (home[layout] != self.site.node[:, None]) & ~self._pinned(layout)

@@ -1,17 +1,21 @@
 """Planning all layers, which share the limits on moves and the budget of slots."""
 
 import heapq
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from eplb.core import replica_counts
+from eplb.planner._asleep import base_of, with_spares
 from eplb.planner._forecast import Forecast
 from eplb.planner._jit import kernel
-from eplb.planner._layer import UNLIMITED, Layer
-from eplb.planner._options import Site
+from eplb.planner._layer import Layer
+from eplb.planner._measure import least_peak
+from eplb.planner._options import UNLIMITED, Site
 
 HIGHEST_FEE = 0.25
+ASLEEP = 0.35  # the share of a layer's time that reading weights takes, from which `split` leaves replicas asleep
 
 
 class Model:
@@ -24,16 +28,22 @@ class Model:
         keys = self._mean.astype(np.float32).view(np.int32) * np.int64(-(2**32)) + np.arange(self._mean.shape[1])
         self._order = np.sort(keys) & 0xFFFFFFFF
 
-    def layer(self, index: int) -> Layer:
-        """Made anew each time, so that one layer's covariance is in memory at once."""
+    def levels(self, slots: np.ndarray) -> list[float]:
+        """For each layer, the least peak that its mean load allows."""
+        mean = self.forecast.mean[None]
+        return least_peak(mean, np.ones(mean.shape[:2]), replace(self.site, dispatch="even"), slots)[0].tolist()
+
+    def layer(self, index: int, level: float = 1.0) -> Layer:
+        """Made anew each time, so that only one layer's demand is in memory."""
         return Layer(
             self.site,
             self._mean[index],
             self.forecast.fixed[index],
             self._order[index],
-            partial(self.forecast.covariance, index, self.site.groups),
+            partial(self.forecast.demand, index, self.site.groups),
             self.site.pins.get(index, []),
             self._settled[index],
+            level,
         )
 
     def spread(self, budget: int, busy: np.ndarray) -> np.ndarray:
@@ -45,7 +55,7 @@ class Model:
                 return np.inf if size > slots[index] else 0.0
             layer = self.layer(index)
             layout = layer.fresh(size, exact=False)
-            return layer.improve(layout, layout, 0.0, np.zeros(layer.ranks + 1, np.int64), local=self.site.local)
+            return layer.improve(layout, layout, 0.0, layer.home_of(layout), np.zeros(layer.ranks + 1, np.int64))
 
         offers: list[tuple[float, int, float]] = []
 
@@ -66,8 +76,11 @@ class Model:
         # One step or total says nothing about noise, so it is fitted exactly.
         exact = not self.forecast.steps.size
         layout = np.full((len(slots), len(self.site.up), width), -1)
-        for index, size in enumerate(slots.tolist()):
-            layout[index, :, :size] = self.layer(index).fresh(size, exact)
+        awake = self._awake_slots(slots)
+        for index, (size, level) in enumerate(zip(slots.tolist(), self.levels(awake), strict=True)):
+            layer = self.layer(index, level)
+            base = layer.fresh(int(awake[index]), exact)
+            layout[index, :, :size] = self._widened(layer, base, size, base)
         return layout
 
     def repaired(self, current: np.ndarray, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -80,7 +93,7 @@ class Model:
         np.put_along_axis(kept, order, ordered, -1)
         broken = ((kept < 0) & used).any((1, 2)) | ~replica_counts(kept, self.forecast.mean.shape[1]).all(1)
         valid = kept.copy()
-        for index in {*np.flatnonzero(broken).tolist(), *self.site.pins}:
+        for index in {*np.flatnonzero(broken | bool(self.site.survive)).tolist(), *self.site.pins}:
             valid[index, :, : slots[index]] = self.layer(index).repaired(kept[index, :, : slots[index]])
         return kept, valid
 
@@ -95,9 +108,13 @@ class Model:
     ) -> np.ndarray:
         """Improve the `busy` layers of `valid`, within `limits` on the moves from `current`: per rank and in all."""
         layers = [(index, np.s_[index, :, : slots[index]]) for index in np.flatnonzero(busy).tolist()]
-        free = valid.copy()
+        awake = self._awake_slots(slots)
+        free, levels = valid.copy(), self.levels(awake)
         for index, part in layers:
-            free[part] = self.layer(index).replanned(valid[part], current[index], fee)
+            layer, base = self.layer(index, levels[index]), valid[part]
+            if awake[index] < slots[index]:
+                base = layer.repaired(base_of(base, layer.experts, awake[index]))
+            free[part] = self._widened(layer, layer.replanned(base, current[index], fee), slots[index], valid[part])
         if limits == (None, None):
             return free
         per_rank, in_all = (UNLIMITED if limit is None else min(limit, UNLIMITED) for limit in limits)
@@ -125,9 +142,35 @@ class Model:
                 if room[-1] <= 0 or room[:-1].max() <= 0:
                     return layout
                 improved = layout[part].copy()
-                self.layer(index).improve(improved, current[index], rung, room, local=local[index])
+                layer = self.layer(index, levels[index])
+                layer.improve(
+                    improved,
+                    current[index],
+                    rung,
+                    None if self.site.local and not local[index] else layer.home_of(improved),
+                    room,
+                )
                 layout[part] = improved
         return layout
+
+    def _awake_slots(self, slots: np.ndarray) -> np.ndarray:
+        """`[layers]`: the slots on a rank that the search balances. Further ones hold replicas that mostly sleep."""
+        if self.site.dispatch != "split" or self.site.survive or self.site.local:
+            return slots
+        return np.where(self.forecast.fixed.sum(1) > ASLEEP, self.site.fewest_slots, slots)
+
+    @staticmethod
+    def _widened(layer: Layer, base: np.ndarray, slots: int, held: np.ndarray) -> np.ndarray:
+        if base.shape[1] == slots:
+            return base
+        return layer.repaired(with_spares(base, slots, layer.mean + layer.fixed, held))
+
+    def away_cost(self, layout: np.ndarray, slots: np.ndarray, busy: np.ndarray) -> float:
+        """The price of the tokens served away from their group's node, as a mean over the `busy` layers."""
+        if self.site.local or not (self.site.homes and busy.any()):
+            return 0.0
+        shares = [self.layer(index).away(layout[index, :, : slots[index]]) for index in np.flatnonzero(busy).tolist()]
+        return self.site.away_cost * sum(shares) / len(shares)
 
     def is_local(self, layout: np.ndarray, slots: np.ndarray, busy: np.ndarray) -> bool:
         """Whether the `busy` layers keep their groups on nodes, as far as the site asks for that."""

@@ -11,12 +11,21 @@ from typing import Any
 import numpy as np
 
 from eplb.core import InvalidArgumentError, check_dispatch, check_fit, node_of_ranks
+from eplb.planner._problem import Fabric
 
 Pin = int | Sequence[int] | str
 
+GIVE = 0.35  # of a replicated expert's load, that the search counts on `split` to pass to other ranks
+UNLIMITED = 2**60  # moves
 MOST_PARTS = 2**16  # ranks, slots, nodes or groups
 MOST_SLOTS = 2**27  # in all layers together: a GiB as int64
-RANGES = {"min_gain": (0, 1e6), "move_cost": (0, 1e9), "cross_node_cost": (1, 1e6), "wake_cost": (0, 1e9)}
+RANGES = {
+    "min_gain": (0, 1e6),
+    "move_cost": (0, 1e9),
+    "cross_node_cost": (1, 1e6),
+    "away_cost": (0, 1e3),
+    "wake_cost": (0, 1e9),
+}
 
 
 @dataclass(eq=False)
@@ -39,6 +48,8 @@ class PlannerOptions:
     wake_cost: float = 0.0
     dispatch: str = "even"
     layer_slots: Sequence[int] | None = None
+    away_cost: float = 0.2
+    survive: str | None = None
 
     def __post_init__(self) -> None:
         _check(self)
@@ -61,6 +72,12 @@ def _check(options: PlannerOptions) -> None:
         raise InvalidArgumentError(f"{options.nodes} nodes is more than the {options.ranks} ranks. Use fewer nodes.")
     if options.group_locality not in (None, True, False):
         raise InvalidArgumentError(f"group_locality is {options.group_locality!r:.60}; expected True, False or None.")
+    if not (options.survive is None or (isinstance(options.survive, str) and options.survive in ("rank", "node"))):
+        raise InvalidArgumentError(f"survive is {options.survive!r:.60}; expected 'rank', 'node' or None.")
+    if options.survive == "node" and options.group_locality:
+        raise InvalidArgumentError(
+            "survive='node' puts each expert on two nodes, and group_locality=True keeps it on one. Choose one."
+        )
     if options.pinned is not None and not isinstance(options.pinned, Mapping):
         raise InvalidArgumentError(
             f"pinned is {options.pinned!r:.60}; expected a dict such as {{7: 0, (3, 9): 'all'}}."
@@ -99,7 +116,10 @@ class Site:
     slowness: np.ndarray  # [ranks] time per share of the load; 1 everywhere when shares follow the speeds
     node: np.ndarray  # [ranks] ascending, without gaps
     groups: int
-    local: bool  # each group stays on one node
+    homes: bool  # each group has a node
+    local: bool  # and never leaves it
+    away_cost: float
+    survive: str | None
     cross_node_cost: float
     pins: dict[int, list[tuple[int, int]]]  # layer: (rank, expert)
     fewest_slots: np.ndarray  # [layers]
@@ -107,6 +127,26 @@ class Site:
     dispatch: str
     all_ranks: int  # also those that are down, which still send tokens
     all_nodes: int
+    is_top: bool = False  # its ranks are the nodes of another site
+
+    @cached_property
+    def unlimited(self) -> np.ndarray:
+        """The room for moves of a search without limits. Searches may share it, since they cannot use it up."""
+        return np.full(len(self.up) + 1, UNLIMITED)
+
+    @cached_property
+    def fabric(self) -> Fabric:
+        node_of_all = node_of_ranks(self.all_ranks, self.all_nodes)
+        domains = {None: self.node[:0], "rank": np.arange(len(self.up)), "node": self.node}
+        return Fabric(
+            slowness=self.slowness,
+            node=self.node,
+            senders=np.bincount(node_of_all)[np.unique(node_of_all[self.up])],
+            all_senders=int(self.all_ranks),
+            nearest=self.dispatch == "nearest",
+            give=GIVE * (self.dispatch == "split"),
+            domain=domains[self.survive],
+        )
 
     @cached_property
     def node_ranks(self) -> list[slice]:
@@ -117,7 +157,17 @@ class Site:
         """The site one level up, whose ranks are the nodes."""
         slowness, nodes = 1 / np.bincount(self.node, 1 / self.slowness), np.arange(len(self.node_ranks))
         return replace(
-            self, up=nodes, slowness=slowness, node=nodes, groups=1, local=False, cross_node_cost=1.0, dispatch="even"
+            self,
+            up=nodes,
+            slowness=slowness,
+            node=nodes,
+            groups=1,
+            homes=False,
+            local=False,
+            survive=None,
+            cross_node_cost=1.0,
+            dispatch="even",
+            is_top=True,
         )
 
 
@@ -169,17 +219,21 @@ def resolve(options: PlannerOptions, layers: int, experts: int) -> Site:
             f"group_locality needs the {options.groups} groups to divide among the {len(node_ranks)} nodes that are "
             f"up, and {at_home.max()} to {node_experts} slots per rank. Change the shape, or turn it off."
         )
-    local = bool(possible and len(node_ranks) > 1 and options.group_locality in (None, True))
+    priced = options.group_locality is None and options.away_cost > 0 and options.survive != "node"
+    homes = bool(possible and len(node_ranks) > 1 and (priced or options.group_locality))
     return Site(
         up,
         speed.sum() / speed[up],
         node.astype(np.int64),
         options.groups,
-        local,
+        homes,
+        homes and not priced,
+        float(options.away_cost),
+        options.survive,
         float(options.cross_node_cost) if len(node_ranks) > 1 else 1.0,
         pins,
-        at_home if local else anywhere,
-        np.minimum(slots, node_experts) if local else slots,
+        at_home if homes else anywhere,
+        np.minimum(slots, node_experts) if homes else slots,
         options.dispatch,
         options.ranks,
         options.nodes,

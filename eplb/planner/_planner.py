@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from eplb.core import InvalidArgumentError, check_load, contiguous_layout, replica_counts, used_slots
 from eplb.planner._forecast import Forecast
-from eplb.planner._measure import balance_at, least_peak, peak_under_rule, with_wakes
+from eplb.planner._measure import balance_at, least_peak, peak_under_rule, split_load, with_wakes
 from eplb.planner._model import Model, moves, return_to_slots
 from eplb.planner._options import PlannerOptions, resolve
 from eplb.planner._plan import Plan
@@ -26,7 +26,9 @@ class Planner(PlannerOptions):
     min_gain            the current layout stays unless balance rises by this much
     move_cost           the fall in a layer's peak, as a share of its mean rank load, that pays for a move on every rank
     cross_node_cost     how many times as much a move costs when no rank of the node holds the expert
-    group_locality      keep each group on one node; None does so when the groups divide among the nodes and fit
+    group_locality      True keeps each group on one node and False ignores groups' nodes; None prices leaving them
+    away_cost           that price: the rise in the peak, as a share of the mean, that all tokens leaving would equal
+    survive             "rank" or "node": keep a copy of each expert off any one of those, as far as the slots allow
     pinned              {expert or (layer, expert): a rank, a list of ranks or "all"}
     rank_speed          each rank's relative speed
     down_ranks          they get no experts: their slots are -1
@@ -65,7 +67,7 @@ class Planner(PlannerOptions):
         known = self._forecast
         if previous is None or known is None or known.mean.shape != tokens.shape:
             known = Forecast.blank(layers, experts)
-        model, busy = Model(site, known.observe(counts, tokens, wake_cost)), tokens.sum(-1) > 0
+        model, busy = Model(site, known.observe(counts, tokens, wake_cost, time)), tokens.sum(-1) > 0
         cost = with_wakes(counts, wake_cost)
         ideal = cost.sum(-1)
 
@@ -85,7 +87,8 @@ class Planner(PlannerOptions):
             limits = self.max_moves_per_rank, self.max_moves
             chosen = model.replanned(live, valid, slots, busy, self.move_cost / len(site.up), limits)
             after = balance(chosen)
-            if after - before < self.min_gain and model.is_local(valid, slots, busy):
+            saved = model.away_cost(valid, slots, busy) - model.away_cost(chosen, slots, busy)
+            if after - before + saved < self.min_gain and model.is_local(valid, slots, busy):
                 chosen, after = valid, balance(valid)
             return_to_slots(kept, chosen)
             moved = int(moves(live, chosen)[-1])
@@ -115,6 +118,7 @@ def warm_up() -> None:
     """Compile or load every kernel that any plan needs."""
     planner, load = Planner(2, 3), np.arange(8).reshape(2, 1, 4)
     planner.plan(load, planner.plan(load).layout)
+    split_load(load, contiguous_layout(1, 4, 2, 3))
 
 
 def _check_counts(load: ArrayLike) -> np.ndarray:

@@ -24,3 +24,24 @@ def test_kernels_run_where_no_cache_can_be_written(tmp_path, code):
         [sys.executable, "-c", script], cwd=tmp_path, env={**env, "HOME": str(tmp_path / "home")}, check=True
     )
     assert not list(tmp_path.rglob("*.nbi"))
+
+
+def run_one_kernel(cache, before=""):
+    env = {**os.environ, "NUMBA_CACHE_DIR": str(cache)}
+    done = subprocess.run([sys.executable, "-c", before + ONE_KERNEL], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stderr
+
+
+def test_a_cache_that_fills_the_disk_is_done_without(tmp_path):
+    full_disk = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096)); "
+    assert "NUMBA_CACHE_DIR" in run_one_kernel(tmp_path, full_disk)
+
+
+@pytest.mark.slow
+def test_a_damaged_cache_is_written_anew(tmp_path):
+    run_one_kernel(tmp_path)
+    for index in tmp_path.rglob("*.nbi"):
+        index.write_bytes(index.read_bytes()[:40])
+    assert "cannot be read" in run_one_kernel(tmp_path)
+    assert not run_one_kernel(tmp_path)

@@ -1,20 +1,14 @@
 import copy
+import tracemalloc
 
 import numpy as np
 import pytest
 from optimum import best_peak
+from planner_loads import skewed, window
 
 import eplb
 from eplb import Planner
 from eplb.core import arrivals, contiguous_layout, interleaved_layout, rank_load, replica_counts
-
-
-def skewed(seed, layers=4, experts=64, sigma=0.7):
-    return np.random.default_rng(seed).lognormal(4, sigma, (layers, experts))
-
-
-def window(rng, rates, steps=16):
-    return rng.poisson(rates, (steps, *rates.shape))
 
 
 def nodes_of_groups(layout, nodes, groups, experts):
@@ -61,7 +55,7 @@ def test_live_plan_changes_replica_counts_with_two_slots_per_rank():
 @pytest.mark.parametrize("steps", [1, 4, 100])
 @pytest.mark.parametrize(("ranks", "slots"), [(8, 9), (24, 3)])
 def test_steady_traffic_settles_to_zero_moves(steps, ranks, slots):
-    rng, planner, layout, moves = np.random.default_rng(3), Planner(ranks, slots), None, []
+    rng, planner, moves = np.random.default_rng(3), Planner(ranks, slots), []
     layout = contiguous_layout(4, 64, ranks, slots)
     for _ in range(40):
         plan = planner.plan(window(rng, skewed(3) * (100 if steps == 1 else 1), steps), layout)
@@ -88,6 +82,63 @@ def test_earlier_windows_help_against_noise():
             layout = (planner if remembers else Planner(8, 9)).plan(load, layout).layout
         scores.append(eplb.balance(rates, layout))
     assert scores[0] > scores[1] + 0.02
+
+
+@pytest.mark.parametrize("steps", [1, 2, 200])
+def test_the_plan_and_its_balance_follow_the_steps_that_take_the_time(steps):
+    rng, start = np.random.default_rng(21), contiguous_layout(4, 64, 8, 9)
+    load = np.concatenate([window(rng, skewed(21) * 10, steps), window(rng, skewed(22) * 10, 1)])
+    plan = Planner(8, 9).plan(load, start, weights=[1] * steps + [1000 * steps])
+    assert plan.balance_after == pytest.approx(eplb.balance(load[-1], plan.layout), abs=0.001)
+    assert plan.balance_after > 0.97
+
+
+def test_experts_that_rose_together_in_an_earlier_change_are_parted():
+    even = np.full((8, 64), 1000.0)
+    risen = even * np.where(np.arange(64) % 8 == 0, 3, 1)
+    planner, start = Planner(8, 8, min_gain=0), interleaved_layout(8, 64, 8, 8)  # one rank has all that rise
+    for load in (even, risen):
+        planner.plan(load, start)
+    assert eplb.balance(risen, planner.plan(even, start).layout) > 0.8 > 2 * eplb.balance(risen, start) - 0.1
+
+
+def test_a_routing_group_is_spread_over_ranks_before_it_has_ever_risen():
+    even, start = np.full((1, 64), 1000.0), contiguous_layout(1, 64, 8, 8)  # each rank has one whole group
+    layout = Planner(8, 8, groups=8, min_gain=0).plan(even, start).layout
+    assert max(np.bincount(row // 8).max() for row in layout[0]) <= 5
+
+
+@pytest.mark.parametrize(("ranks", "slots"), [(144, 2), (320, 1)])
+def test_a_wide_layout_on_steady_traffic_is_as_good_as_one_made_anew(ranks, slots):
+    rng, rates = np.random.default_rng(23), skewed(23, experts=256) * 5
+    planner, layout = Planner(ranks, slots), contiguous_layout(4, 256, ranks, slots)
+    for _ in range(3):
+        layout = planner.plan(window(rng, rates), layout).layout
+    following, anew = window(rng, rates, 64), Planner(ranks, slots).plan(rates).layout
+    assert eplb.balance(following, layout) > eplb.balance(following, anew) - 0.005
+
+
+def test_memory_is_linear_in_the_experts():
+    load = window(np.random.default_rng(24), skewed(24, 1, 8192), 2)
+    Planner(2, 3).plan(load[..., :4], contiguous_layout(1, 4, 2, 3))
+    tracemalloc.start()
+    Planner(2, 4097).plan(load, contiguous_layout(1, 8192, 2, 4097))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1000 * 8192
+
+
+def test_layers_keep_their_own_numbers_of_slots_through_a_drain():
+    planner, load = Planner(8, 12, layer_slots=[10, 12, 11, 10]), skewed(25)
+    layout = planner.plan(load).layout
+    for down in ([3], []):
+        planner.down_ranks = down
+        plan = planner.plan(load, layout)
+        layout = plan.layout
+        assert (layout >= 0).sum(2).tolist() == [
+            [slots * (rank not in down) for rank in range(8)] for slots in (10, 12, 11, 10)
+        ]
+        assert plan.balance_after > 0.96
 
 
 def test_experts_that_rise_together_are_parted():
@@ -151,9 +202,9 @@ def test_repair_moves_only_what_is_missing():
     assert replica_counts(plan.layout, 64).min() == 1
 
 
-def test_groups_stay_on_one_node_unless_that_is_turned_off():
+def test_groups_stay_on_one_node_when_asked():
     load = skewed(14)
-    local, free = (Planner(8, 9, 4, 8, group_locality=asked).plan(load) for asked in (None, False))
+    local, free = (Planner(8, 9, 4, 8, group_locality=asked).plan(load) for asked in (True, False))
     assert (nodes_of_groups(local.layout, 4, 8, 64) == 1).all()
     assert local.balance_after == pytest.approx(local.balance_bound, abs=0.02)
     assert free.balance_after > local.balance_after
@@ -162,13 +213,13 @@ def test_groups_stay_on_one_node_unless_that_is_turned_off():
 def test_whole_groups_change_nodes_when_that_pays():
     load = np.full((1, 64), 100.0)
     load[0, :16] *= 4
-    plan = Planner(8, 9, 4, 8).plan(load, contiguous_layout(1, 64, 8, 9))
+    plan = Planner(8, 9, 4, 8, group_locality=True).plan(load, contiguous_layout(1, 64, 8, 9))
     assert (nodes_of_groups(plan.layout, 4, 8, 64) == 1).all()
     assert plan.balance_after == pytest.approx(0.7, abs=0.03)
 
 
 def test_scattered_groups_come_home_a_few_layers_at_a_time_under_a_limit():
-    planner, layout = Planner(8, 9, 2, 4, max_moves=100), interleaved_layout(4, 64, 8, 9)
+    planner, layout = Planner(8, 9, 2, 4, max_moves=100, group_locality=True), interleaved_layout(4, 64, 8, 9)
     for _ in range(4):
         plan = planner.plan(skewed(15), layout)
         layout = plan.layout
@@ -249,6 +300,23 @@ def test_wake_cost_evens_out_the_experts_that_small_batches_wake():
         ({"down_ranks": [1]}, {}, "too few slots"),
         ({"down_ranks": [0, 1]}, {}, "every rank"),
         ({"slot_budget": 1}, {}, "slot_budget"),
+        ({"wake_cost": 1e308}, {}, "wake_cost"),
+        ({"cross_node_cost": 1e40}, {}, "cross_node_cost"),
+        ({"move_cost": 10**400}, {}, "move_cost"),
+        ({"away_cost": -1}, {}, "away_cost"),
+        ({"ranks": 10**12}, {}, "ranks is"),
+        ({"ranks": 2**16, "slots_per_rank": 2**16}, {}, "slots that a layout may have"),
+        ({"rank_speed": [1, np.inf]}, {}, "rank_speed"),
+        ({"dispatch": "lp"}, {}, "dispatch"),
+        ({"survive": True}, {}, "survive"),
+        ({"survive": "node", "group_locality": True}, {}, "Choose one"),
+        ({"layer_slots": [2, 2]}, {}, "layer_slots"),
+        ({"layer_slots": [4]}, {}, "layer_slots"),
+        ({"layer_slots": [1]}, {}, "too few slots"),
+        ({"layer_slots": [2], "slot_budget": 2}, {}, "only one"),
+        ({}, {"weights": [1, 1]}, "weights"),
+        ({}, {"weights": [0]}, "weights"),
+        ({}, {"weights": [np.nan]}, "weights"),
         ({"pinned": [1]}, {}, "pinned"),
         ({"pinned": {4: 0}}, {}, "expert in pinned"),
         ({"pinned": {0: "some"}}, {}, "rank in pinned"),

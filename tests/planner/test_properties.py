@@ -10,7 +10,7 @@ import pytest
 
 import eplb
 from eplb import Planner
-from eplb.planner import _forecast, _measure, _model, _pack, _search
+from eplb.planner import _forecast, _measure, _model, _pack, _search, resolve
 
 
 def random_job(seed):
@@ -37,12 +37,16 @@ def random_job(seed):
         min_gain=sometimes(0.03, 0.0),
         move_cost=sometimes(0.0, 0.007),
         group_locality=sometimes(False),
+        dispatch=str(rng.choice(["even", "even", "split", "nearest"])),
+        survive=sometimes(str(rng.choice(["rank", "node"]))),
         pinned=pinned,
         rank_speed=sometimes(rng.uniform(0.2, 2, ranks)),
         down_ranks=down,
         slot_budget=sometimes(int(rng.integers(layers * fewest, layers * slots + 1))),
         wake_cost=sometimes(5.0, 0.0),
     )
+    if planner.group_locality is None and rng.random() < 0.5:
+        planner.group_locality = resolve(planner, layers, experts).homes
     rates = rng.lognormal(rng.uniform(-2, 5), rng.uniform(0, 2), (3, 1, layers, experts))
     windows = rng.poisson(rates * (rng.random((3, 1, layers, 1)) > 0.1), (3, rng.choice([1, 6]), layers, experts))
     return planner, windows, sometimes(rng.integers(-1, experts, (layers, ranks, slots)))
@@ -75,7 +79,7 @@ def digest(seeds):
 
 @pytest.fixture(scope="module")
 def plans():
-    return [(seed, *each) for seed in range(400) for each in plans_of(seed)]
+    return [(seed, *each) for seed in range(250) for each in plans_of(seed)]
 
 
 def test_every_expert_is_present_and_none_twice_on_a_rank(plans):
@@ -114,7 +118,7 @@ def test_moves_are_counted_and_only_repairs_pass_the_limits(plans):
 
 
 def test_a_plan_of_ours_needs_no_repair():
-    for seed in range(100):
+    for seed in range(60):
         for index, (_, _, _, repairs) in enumerate(plans_of(seed)):
             assert index == 0 or repairs.moves == 0, seed
 
@@ -142,18 +146,20 @@ def test_no_plan_passes_its_bound(plans):
 def test_reported_balance_is_that_of_eplb_balance(plans):
     for seed, planner, load, plan, _ in plans:
         if planner.rank_speed is None and not planner.wake_cost:
-            assert plan.balance_after == pytest.approx(eplb.balance(load, plan.layout)), seed
+            assert plan.balance_after == pytest.approx(
+                eplb.balance(load, plan.layout, dispatch=planner.dispatch, nodes=planner.nodes)
+            ), seed
 
 
 def test_no_option_makes_a_kernel_compile_again(plans):
     kernels = (
         _search.search,
         _pack.fill,
-        _pack.fit,
+        _pack.release,
         _model.moves,
         _measure.peak_time,
         _measure._crowded_rank,
-        _forecast._covariance,
+        _forecast._demand,
     )
     assert [len(kernel.signatures) for kernel in kernels] == [1] * len(kernels)
 

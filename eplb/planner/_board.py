@@ -1,0 +1,297 @@
+"""One layer's layout during a search, and the cost that the search lowers: the expected peak plus tolls.
+
+In each outlook, a rank's *height* is its mean time plus a multiple of its variance, and its *weight* is the 16th power
+of its height. The 16th root of all weights is a soft maximum, which stands for the expected peak. An offset on the
+heights makes it as soft as the noise between steps. This follows the log-sum-exp bound on the maximum of Gaussians.
+*Tolls* are the fees for moves and the cost of tokens that are served away from their group's node.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from eplb.planner._chains import NONE, Chains, holds, link, link_all, new_chains, unlink
+from eplb.planner._intrinsics import dot
+from eplb.planner._jit import inline, part, stage
+from eplb.planner._problem import Demand, Fabric, Goal, Terms
+
+
+class Board(NamedTuple):
+    demand: Demand
+    goal: Goal
+    fabric: Fabric
+    terms: Terms
+    slots: int
+    expert: np.ndarray  # [places] the layout
+    share: np.ndarray  # [places] of its expert's tokens
+    load: np.ndarray  # [places] its mean time on a rank of slowness 1
+    without: np.ndarray  # [places, outlooks] the height of its rank if it were empty; kept only if there is variance
+    held: Chains
+    held_at_first: Chains  # of `terms.origin`
+    factors: np.ndarray  # [ranks, columns] the sum of its experts' rows, each times its share
+    height: np.ndarray  # [ranks, outlooks]
+    total: np.ndarray  # [outlooks] of all weights
+    peak: np.ndarray  # [outlooks] the 16th root of that
+    slope: np.ndarray  # [outlooks] the rise in the expected peak per unit of weight
+    burden: np.ndarray  # [ranks] the mean of its heights over the outlooks, without their offsets
+    order: np.ndarray  # [ranks] least burden first
+    position: np.ndarray  # [ranks] in `order`
+    holders: np.ndarray  # [ranks] the places that `list_holders` listed last
+    holder_ranks: np.ndarray  # [ranks] their ranks
+    holder_shares: np.ndarray  # [ranks] their shares
+
+
+@stage
+def new_board(layout: np.ndarray, demand: Demand, goal: Goal, fabric: Fabric, terms: Terms) -> Board:
+    """A board that works on `layout` in place. `lay_out` fills it in."""
+    ranks, experts = len(layout), len(demand.mean)
+    return Board(
+        demand,
+        goal,
+        fabric,
+        terms,
+        slots=layout.shape[1],
+        expert=layout.reshape(-1),
+        share=np.empty(layout.size),
+        load=np.empty(layout.size),
+        without=np.empty((layout.size, 2)),
+        held=new_chains(experts, layout.size),
+        held_at_first=new_chains(experts, terms.origin.size),
+        factors=np.empty((ranks, demand.factors.shape[1]), np.float32),
+        height=np.empty((ranks, 2)),
+        total=np.empty(2),
+        peak=np.empty(2),
+        slope=np.empty(2),
+        burden=np.empty(ranks),
+        order=np.empty(ranks, np.int64),
+        position=np.empty(ranks, np.int64),
+        holders=np.empty(ranks + 1, np.int64),
+        holder_ranks=np.empty(ranks + 1, np.int64),
+        holder_shares=np.empty(ranks + 1),
+    )
+
+
+@inline
+def weight(height: float) -> float:
+    power = max(height, 0.0)
+    power *= power
+    power *= power
+    power *= power
+    return power * power
+
+
+@inline
+def root(total: float) -> float:
+    return np.sqrt(np.sqrt(np.sqrt(np.sqrt(max(total, 0.0)))))
+
+
+@inline
+def outlooks(board: Board) -> int:
+    """How many count. The compiler sees that it is at most two, and unrolls the loops over them."""
+    return 2 if board.demand.chance[1] > 0 else 1
+
+
+@inline
+def expected_peak(board: Board) -> float:
+    peak = 0.0
+    for outlook in range(outlooks(board)):
+        peak += board.demand.chance[outlook] * (board.peak[outlook] - board.goal.offset[outlook])
+    return peak
+
+
+@inline
+def has_replicas(board: Board, expert: int) -> bool:
+    return board.held.following[board.held.first[expert]] != NONE
+
+
+@inline
+def fee_on(board: Board, rank: int, expert: int) -> float:
+    """What it costs that `rank` ends up with `expert`."""
+    chains, node = board.held_at_first, board.fabric.node
+    fee, place = board.terms.far_fee, chains.first[expert]
+    while place != NONE:
+        if chains.rank[place] == rank:
+            return 0.0
+        if node[chains.rank[place]] == node[rank]:
+            fee = board.terms.fee
+        place = chains.following[place]
+    return fee
+
+
+@inline
+def away_toll(board: Board, rank: int, expert: int) -> float:
+    """What it costs if `rank` serves all of an expert's tokens."""
+    terms = board.terms
+    is_away = terms.away_cost > 0 and terms.home[expert] != board.fabric.node[rank]
+    return terms.away_cost * board.demand.mean[expert] if is_away else 0.0
+
+
+@inline
+def toll_at(board: Board, rank: int, expert: int, share: float) -> float:
+    return fee_on(board, rank, expert) + share * away_toll(board, rank, expert)
+
+
+@inline
+def covariance(demand: Demand, left: np.ndarray, right: np.ndarray) -> tuple[float, float]:
+    """In each outlook, of two rows of factors."""
+    calm = dot(left, right, 0, demand.calm_columns)
+    return calm, calm + dot(left, right, demand.calm_columns, len(left))
+
+
+@inline
+def rise(board: Board, rank: int, expert: int, before: float, after: float) -> tuple[float, float]:
+    """In each outlook, the change in a rank's height when its share of an expert goes from `before` to `after`."""
+    demand, more, slowness = board.demand, after - before, board.fabric.slowness[rank]
+    at = np.uint64(expert)  # unsigned, to spare the tests for a negative index
+    time = slowness * (more * demand.mean[at] + demand.fixed[at] * (int(after > 0) - int(before > 0)))
+    if demand.calm_columns == 0:
+        return time, time
+    with_rank, both = covariance(demand, board.factors[rank], demand.factors[at]), after + before
+    calm = 2 * with_rank[0] + more * demand.common[0, at] + both * demand.own[0, at]
+    changed = 2 * with_rank[1] + more * demand.common[1, at] + both * demand.own[1, at]
+    scale, caution = more * slowness * slowness, board.goal.caution
+    return time + scale * caution[0] * calm, time + scale * caution[1] * changed
+
+
+@part
+def list_holders(board: Board, expert: int, without: int, extra_rank: int) -> int:
+    """List an expert's replicas as they would be `without` one place and with one on `extra_rank`, and count them.
+
+    Either may be NONE. The extra replica is listed with the place NONE.
+    """
+    count, place = 0, board.held.first[expert]
+    while place != NONE or extra_rank != NONE:
+        if extra_rank != NONE and (place == NONE or extra_rank < board.held.rank[place]):
+            board.holders[count], board.holder_ranks[count] = NONE, extra_rank
+            count, extra_rank = count + 1, NONE
+        else:
+            board.holders[count], board.holder_ranks[count] = place, board.held.rank[place]
+            count, place = count + int(place != without), board.held.following[place]
+    node = board.fabric.node
+    if board.fabric.nearest and count > 1 and node[board.holder_ranks[0]] != node[board.holder_ranks[count - 1]]:
+        _share_by_distance(board.fabric, board.holder_ranks[:count], board.holder_shares)
+    else:
+        for index in range(count):
+            board.holder_shares[index] = (1 - board.fabric.give * (1 - 1 / count)) / count
+    return count
+
+
+@part
+def _share_by_distance(fabric: Fabric, ranks: np.ndarray, shares: np.ndarray) -> None:
+    """`eplb.core.nearest_shares` for one expert whose holders, `ranks`, are on several nodes."""
+    undecided, first_on_node = fabric.all_senders, 0
+    for index, rank in enumerate(ranks):
+        if index == 0 or fabric.node[rank] != fabric.node[ranks[index - 1]]:
+            first_on_node, shares[index] = index, fabric.senders[fabric.node[rank]]
+            undecided -= fabric.senders[fabric.node[rank]]
+        else:  # a later holder on a node serves only itself
+            shares[index] = 1
+            shares[first_on_node] -= 1
+    for index in range(len(ranks)):
+        shares[index] = (shares[index] + undecided / len(ranks)) / fabric.all_senders
+
+
+@part
+def _measure_rank(board: Board, rank: int) -> None:
+    """Work out its heights afresh, so that rounding errors do not add up over a search."""
+    demand, factors, slowness = board.demand, board.factors[rank], board.fabric.slowness[rank]
+    places = range(np.uint64(rank * board.slots), np.uint64((rank + 1) * board.slots))
+    time = calm = changed = 0.0  # the mean, and the variance in each outlook
+    for place in places:
+        expert, share = board.expert[place], board.share[place]
+        board.load[place] = share * demand.mean[expert] + demand.fixed[expert]
+        time += board.load[place]
+    if demand.calm_columns > 0:
+        factors[:] = 0
+        for place in places:
+            expert, share = board.expert[place], board.share[place]
+            calm += share * share * demand.own[0, expert]
+            changed += share * share * demand.own[1, expert]
+            row = demand.factors[expert]
+            for column in range(len(factors)):
+                factors[column] += np.float32(share) * row[column]
+        common = covariance(demand, factors, factors)
+        calm, changed = calm + common[0], changed + common[1]
+    calm = slowness * (time + slowness * board.goal.caution[0] * calm)
+    changed = slowness * (time + slowness * board.goal.caution[1] * changed)
+    board.burden[rank] = demand.chance[0] * calm + demand.chance[1] * changed
+    calm, changed = calm + board.goal.offset[0], changed + board.goal.offset[1]
+    board.height[rank, 0], board.height[rank, 1] = calm, changed
+    if demand.calm_columns > 0:
+        for place in places:
+            fall = rise(board, rank, board.expert[place], board.share[place], 0.0)
+            board.without[place, 0], board.without[place, 1] = calm + fall[0], changed + fall[1]
+    _reorder(board, rank)
+
+
+@inline
+def _reorder(board: Board, rank: int) -> None:
+    order, at, burden = board.order, board.position[rank], board.burden[rank]
+    while at > 0 and burden < board.burden[order[at - 1]]:
+        order[at], board.position[order[at - 1]] = order[at - 1], at
+        at -= 1
+    while at < len(order) - 1 and burden > board.burden[order[at + 1]]:
+        order[at], board.position[order[at + 1]] = order[at + 1], at
+        at += 1
+    order[at], board.position[rank] = rank, at
+
+
+@inline
+def _add_up(board: Board) -> None:
+    for outlook in range(outlooks(board)):
+        total = 1e-200  # it divides
+        for rank in range(len(board.order)):
+            total += weight(board.height[rank, outlook])
+        board.total[outlook], board.peak[outlook] = total, root(total)
+        board.slope[outlook] = board.demand.chance[outlook] * board.peak[outlook] / (16 * total)
+
+
+@part
+def lay_out(board: Board, layout: np.ndarray) -> None:
+    """Derive the board from `layout`, the `[ranks, slots]` view of `board.expert`."""
+    link_all(board.held, layout)
+    board.share[:] = 1
+    for expert in range(len(board.demand.mean)):
+        if has_replicas(board, expert):
+            for index in range(list_holders(board, expert, NONE, NONE)):
+                board.share[board.holders[index]] = board.holder_shares[index]
+    for rank in range(len(layout)):
+        board.order[rank], board.position[rank], board.burden[rank] = rank, rank, np.inf
+    for rank in range(len(layout)):
+        _measure_rank(board, rank)
+    _add_up(board)
+
+
+@part
+def _put(board: Board, place: int, expert: int) -> None:
+    old, rank = board.expert[place], board.held.rank[place]
+    unlink(board.held, old, place)
+    link(board.held, expert, place)
+    board.expert[place] = expert
+    moves = int(holds(board.held_at_first, rank, old)) - int(holds(board.held_at_first, rank, expert))
+    board.terms.room[rank] -= moves
+    board.terms.room[-1] -= moves
+
+
+@part
+def make(board: Board, place: int, expert: int, back: int) -> float:
+    """Put `expert` at `place`, and the one that was there at `back`, unless that is NONE. Returns the rise in peak.
+
+    The same call with the old expert undoes it.
+    """
+    old, before = board.expert[place], expected_peak(board)
+    _put(board, place, expert)
+    if back != NONE:
+        _put(board, back, old)
+    for changed in (expert, old):
+        for index in range(list_holders(board, changed, NONE, NONE)):
+            board.share[board.holders[index]] = board.holder_shares[index]
+    shares_change = back == NONE or board.fabric.nearest
+    for changed in (expert, old):
+        holder = board.held.first[changed]
+        while holder != NONE:
+            if shares_change or holder in (place, back):
+                _measure_rank(board, board.held.rank[holder])
+            holder = board.held.following[holder]
+    _add_up(board)
+    return expected_peak(board) - before

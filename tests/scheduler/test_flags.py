@@ -37,6 +37,7 @@ def log_level():
         (["--log-format", "xml"], "text or json"),
         (["--state", __file__], "it is a file"),
         (["--dispatch", "random"], "nearest"),
+        (["--survive", "rack"], "node"),
         (["--down-ranks", "-1"], "expected ranks"),
         (["--max-moves", "9" * 400], "max_moves has a number above"),
         ([], "port is in use"),
@@ -71,7 +72,7 @@ def test_options_file_takes_every_flag(cli, monkeypatch, tmp_path):
         **dict.fromkeys(("silent-seconds", "stalled-seconds", "world_size", "block_num", "max_move", "redundant"), 2),
         **dict.fromkeys(("state", "record", "warm-start", "tls-cert", "tls-key", "metrics-host"), "name"),
         **{"host": "localhost", "port": 0, "min-gain": 0.5, "max-bytes-per-step": "1MB", "bandwidth": "1GB/s"},
-        **{"log-format": "json", "dispatch": "nearest", "mode": "ag", "expert_num": 8},
+        **{"log-format": "json", "dispatch": "nearest", "survive": "node", "mode": "ag", "expert_num": 8},
     }
     for rest in (
         {"verbose": True, "observe-only": True, "auth-key-file": "a", "job-key": "decode=b"},
@@ -84,7 +85,7 @@ def test_options_file_takes_every_flag(cli, monkeypatch, tmp_path):
         assert served[-1] == served[-2] and served[-1][:2] == (("localhost", 0), b"key a")
         values.pop("observe-only", None)  # it forbids down-ranks
     every = {flag.name for flag in get_command(app).commands["scheduler"].params}
-    assert every - {name.replace("-", "_") for name in values} == {"options", "observe_only", "survive"}
+    assert every - {name.replace("-", "_") for name in values} == {"options", "observe_only"}
     assert cli("scheduler", "--options", "options.json", "--port", 5, "--auth-key-file", "b")[0] == 0
     assert served[-1][:2] == (("localhost", 5), b"key b")
 

@@ -136,6 +136,18 @@ def test_status_says_which_losses_the_layout_survives(daemon, cli, rows, ranks, 
         assert re.search(words, cli("status")[1])
 
 
+@pytest.mark.parametrize("loss", ["rank", "node"])
+def test_survive_leads_to_a_layout_that_outlives_any_one_loss(start_daemon, loss):
+    daemon = start_daemon(survive=loss)
+    with LinkedEngine(daemon.address) as engine:
+        engine.layout = np.tile(np.arange(16).reshape(2, 8)[[0, 0, 0, 1]], (2, 1, 1))
+        engine.report(nodes=2)
+        engine.commit(engine.plan())
+        report_and_wait(engine, daemon, nodes=2)
+        survives = status_of(daemon)["survives"]
+        assert len(survives[f"{loss}s"]) == survives[f"of_{loss}s"]
+
+
 def test_uneven_layers_are_warm_started_and_held_to_the_slot_budget(start_daemon, tmp_path):
     def uneven(make):
         narrow = np.pad(make(1, 16, 4, 4), ((0, 0), (0, 0), (0, 2)), constant_values=-1)

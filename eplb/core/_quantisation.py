@@ -126,6 +126,6 @@ def _named(method: str) -> Bits:
 
 
 def _whole(value: Any) -> int:
-    if type(value) is not int or abs(value) > 1 << 24:
+    if type(value) not in (int, float) or not abs(value) <= 1 << 24 or value % 1:
         raise ValueError(value)
-    return value
+    return int(value)

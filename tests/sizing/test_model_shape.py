@@ -35,6 +35,7 @@ def test_a_folder_and_a_hub_id_give_the_shape_of_their_config(tmp_path, monkeypa
     [
         (None, 16),
         ({"quant_method": "awq", "bits": 4}, 4),
+        ({"quant_method": "fp8", "weight_block_size": [128.0, 128.0]}, 8),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, 4),
         ({"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"num_bits": 8}}}}, 8),
     ],

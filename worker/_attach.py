@@ -169,6 +169,7 @@ def attach(
     member = secrets.randbits(62)
     if joining:
         start, identity = refill(slots, settings, pasts, Live(live), member)
+        slots.unknown[:] = False
     else:
         membership.check_same(
             {

@@ -72,6 +72,8 @@ def test_survivors_go_on_and_a_replacement_is_filled(mode, lost):
             assert balancer._term.identity.member == identity.member
         with balancer:
             assert balancer._term.identity[:5] == (balancer.status()["rank"], identity.instance, 1, 1, 2)
+            with balancer.paused():  # refused if any rank is unsure of its slots
+                pass
             engine.serve(2)
             engine.send(engine.plan(3))
             engine.serve_until(2)

@@ -58,7 +58,7 @@ class Setup:
         site, notes = resolve(self.planner(slots, **options), layers, experts), []
         if site.local:
             notes.append("Keeping each router group on one node limits balance. --no-group-locality frees them.")
-        elif getattr(site, "homes", False):
+        elif site.homes:
             notes.append(
                 "Each router group has a home node, which an expert leaves only where the gain in balance outweighs "
                 "the traffic. --group-locality keeps them all at home, and --no-group-locality frees them."

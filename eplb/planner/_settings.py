@@ -17,14 +17,14 @@ SMALL = 128  # slots in a layer, up to which it is searched more broadly
 PARTNERS = 4
 SMALL_PARTNERS = 6
 GLANCES = 4096  # pairs of slots that are looked at to choose the partners
-JOIN = 0.1  # what a link between ranks is worth under `split`, in standard deviations of a rank
+JOIN = 0.3  # what a link between ranks is worth under `split`, in standard deviations of a rank
 
 EXACT_SHARPNESS = 4000.0
 EXACT_GLANCES = 2048  # over the cube of the slots: the more a rank has, the sooner a partner is good enough
 CLOSE = 4e-4  # above the least possible peak, at which an exact fit ends
 PRICED_CLOSE = 0.02  # the same where tokens away from home have a price, which the last steps would not repay
 SHAKES = 10_000_000  # over the cube of a layer's slots: in a tiny one, replica counts decide
-LEAST_SHAKES = 4
+LEAST_SHAKES = 3
 TINY = 32  # slots in a layer, up to which most ranks share an expert, so that a glance misleads
 
 

@@ -15,7 +15,7 @@ from eplb.planner._problem import Fabric
 
 Pin = int | Sequence[int] | str
 
-GIVE = 0.25  # of a replicated expert's load, that the search counts on `split` to pass to other ranks
+GIVE = 0.35  # of a replicated expert's load, that the search counts on `split` to pass to other ranks
 UNLIMITED = 2**60  # moves
 MOST_PARTS = 2**16  # ranks, slots, nodes or groups
 MOST_SLOTS = 2**27  # in all layers together: a GiB as int64

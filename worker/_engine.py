@@ -6,6 +6,8 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 import torch
 
+from eplb.core import InvalidArgumentError
+
 # An expert's named parts. Each is a tensor `[slots, ...]`, or a list with one tensor per slot.
 Weights = Mapping[str, torch.Tensor | Sequence[torch.Tensor]]
 
@@ -63,4 +65,4 @@ class Engine(Protocol):
 
         `prepare` and `install` follow. Without it `Balancer.regroup` is refused.
         """
-        raise NotImplementedError
+        raise InvalidArgumentError(f"{type(self).__name__} cannot change its group.")

@@ -75,7 +75,7 @@ def new_halves(entries: int) -> Halves:
 
 @inline
 def no_move(change: float) -> Trade:
-    return Trade(change, 0.0, np.int64(NONE), np.int64(NONE), np.int64(NONE))
+    return Trade(change, 0.0, np.int64(NONE), np.int64(NONE), np.int64(NONE))  # type: ignore[arg-type]
 
 
 @inline

@@ -1,7 +1,7 @@
 """Two operations that the kernels need and numba lacks. They exist only in compiled code."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from llvmlite import ir
 from numba.core import cgutils, types
@@ -23,7 +23,8 @@ def _dot(typing_context: Any, left: Any, right: Any, start: Any, stop: Any) -> A
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         lanes, index = ir.VectorType(ir.FloatType(), LANES), ir.IntType(32)
         rows = [context.make_array(signature.args[side])(context, builder, arguments[side]).data for side in (0, 1)]
-        sums, start, stop = cgutils.alloca_once_value(builder, lanes([0.0] * LANES)), *arguments[2:]
+        start, stop = arguments[2:]
+        sums = cgutils.alloca_once_value(builder, lanes([0.0] * LANES))
         with cgutils.for_range_slice(builder, start, stop, stop.type(LANES)) as (column, _):
             starts = (builder.bitcast(builder.gep(row, [column]), lanes.as_pointer()) for row in rows)
             product = builder.fmul(*(builder.load(pointer, align=4) for pointer in starts))
@@ -56,7 +57,7 @@ class _ReferenceModel(models.PrimitiveModel):
 class _ReferenceFields(AttributeTemplate):
     key = _Reference
 
-    def generic_resolve(self, reference: _Reference, name: str) -> Any:
+    def generic_resolve(self, reference: _Reference, name: str) -> Any:  # type: ignore[override]
         field = dict(zip(reference.target.fields, reference.target, strict=True)).get(name)
         return _Reference(field) if isinstance(field, types.BaseNamedTuple) else field
 
@@ -82,5 +83,5 @@ def _by_reference(typing_context: Any, state: Any) -> Any:
     return _Reference(state)(state), build
 
 
-dot: Callable[[Any, Any, int, int], float] = intrinsic(_dot)
-by_reference: Callable[[State], State] = intrinsic(_by_reference)
+dot = cast(Callable[[Any, Any, int, int], float], intrinsic(_dot))
+by_reference: Callable[[State], State] = cast(Any, intrinsic(_by_reference))

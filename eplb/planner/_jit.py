@@ -59,7 +59,7 @@ def _modules_used(name: str) -> set[str]:
 
 def kernel(function: Function) -> Function:
     """Compile on the first call, and keep the result on disk where some folder can be written."""
-    compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    compiled: Any = numba.njit(nogil=True, error_model="numpy")(function)
     with suppress(RuntimeError):  # neither the install nor the user's cache folder is writable
         compiled._cache = _OptionalCache(function)  # noqa: SLF001  as numba's enable_caching does, with our class
     return cast(Function, compiled)

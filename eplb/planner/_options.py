@@ -63,7 +63,7 @@ def _check(options: PlannerOptions) -> None:
             check_whole(name, getattr(options, name), 0)
     for name, (least, most) in RANGES.items():
         value = getattr(options, name)
-        if not (isinstance(value, numbers.Real) and least <= value <= most):
+        if not (isinstance(value, numbers.Real) and least <= value <= most):  # type: ignore[operator]
             raise InvalidArgumentError(f"{name} is {value!r:.60}; expected a number from {least} to {most:g}.")
     check_dispatch(options.dispatch)
     if options.layer_slots is not None and options.slot_budget is not None:

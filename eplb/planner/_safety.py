@@ -33,11 +33,13 @@ def protect(bins: Bins, domain: np.ndarray) -> None:
         own = copies[expert].argmax()
         elsewhere = where != own
         if (is_donor & elsewhere).any():
-            put(*divmod(int(np.where(elsewhere, loss, np.inf).argmin()), layout.shape[1]), expert)
+            rank, slot = divmod(int(np.where(elsewhere, loss, np.inf).argmin()), layout.shape[1])
+            put(rank, slot, expert)
             continue
         # Only its own domain has slots to spare, so an expert that this domain lacks moves here and makes room.
         movable = np.argwhere(elsewhere & (copies[layout, own] == 0) & ~bins.pinned)
         if len(movable):
             rank, slot = movable[0].tolist()
-            put(*divmod(int(loss.argmin()), layout.shape[1]), layout[rank, slot])
+            spare_rank, spare_slot = divmod(int(loss.argmin()), layout.shape[1])
+            put(spare_rank, spare_slot, layout[rank, slot])
             put(rank, slot, expert)

@@ -42,6 +42,7 @@ def result_of(question: Question, answer: Answer, pairs: list[Row]) -> dict[str,
     ]
     if question.request_rate:
         rows = [row | devices_for_rate(row, question.request_rate) for row in rows]
+    phases: list[Any] = [row["phase"] for row in rows]
     return {
         "version": RESULT_VERSION,
         "model": {
@@ -71,7 +72,7 @@ def result_of(question: Question, answer: Answer, pairs: list[Row]) -> dict[str,
         "devices": {device.name: {"sources": device.sources} for device in question.devices},
         "balance": _balance_used(question),
         "notes": answer.notes,
-        "expected_error": {row["phase"]: expected_error(row["phase"], settings.engine.name)._asdict() for row in rows},
+        "expected_error": {phase: expected_error(phase, settings.engine.name)._asdict() for phase in phases},
         "rows": rows,
         "launch": launches(question, answer.rows),
         "nothing_fits": why_nothing_fits(question, answer),

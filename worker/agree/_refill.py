@@ -28,7 +28,8 @@ def plan_refill(
     """
     replicas = replica_counts(held, experts)
     _check_possible(replicas, held.shape[1], widths, bool(stores))
-    layout, refills = held.copy(), []
+    layout = held.copy()
+    refills: list[Refill] = []
     is_new = np.isin(np.arange(held.shape[1]), newcomers)
     drained = (held < 0).all((0, 2)) & ~is_new
     for layer, width in enumerate(widths):

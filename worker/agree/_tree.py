@@ -77,7 +77,7 @@ class Tree:
                 self._selector.register(self._listener, selectors.EVENT_READ)
             doors = membership.gather(self._listener and [*self._listener.getsockname()[:2], self._token])
             self._door = doors[self._parent or 0]
-            membership.together(lambda: self._parent is None or self._dial(membership.timeout))
+            membership.together(lambda: None if self._parent is None else self._dial(membership.timeout))
         except BaseException:
             self._free()
             raise
@@ -170,7 +170,7 @@ class Tree:
             if len(strangers) >= _MOST_STRANGERS:
                 self._drop(strangers[0])
             with suppress(OSError):
-                self._watch(ready.accept()[0], None)
+                self._watch(ready.accept()[0], None)  # type: ignore[union-attr]
         elif ready in self._peers:
             self._read(ready)
 

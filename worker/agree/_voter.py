@@ -30,7 +30,7 @@ class Voter:
         self.now, self.send, self.decide = time.monotonic, self._tree.send, Verdicts(membership.store).decide
         self.wait_for_device, self.catch_up, self.missed = wait_for_device, catch_up, missed
         rank, size, timeout = membership.rank, membership.size, membership.timeout
-        self._vote = Vote(rank, size, migration, self, census_every=census_every, timeout=timeout)  # type: ignore[arg-type]
+        self._vote = Vote(rank, size, migration, self, census_every=census_every, timeout=timeout)
         self._tree.start(self._vote)
         self.refresh()
 

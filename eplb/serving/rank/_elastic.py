@@ -36,7 +36,7 @@ class _ElasticRank:
     def join(self, generation: int, rank: int, ranks: int, port: int) -> int:
         """Returns the experts that this rank received."""
         if self._store is None or self._store.port != port:
-            hosting = {"is_master": True, "master_listen_fd": self._descriptor} if rank == 0 else {}
+            hosting: dict[str, Any] = {"is_master": True, "master_listen_fd": self._descriptor} if rank == 0 else {}
             self._store = dist.TCPStore(
                 "127.0.0.1", port, timeout=_TIMEOUT, wait_for_workers=False, use_libuv=False, **hosting
             )

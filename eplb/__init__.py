@@ -6,12 +6,12 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from eplb.core import EplbError, balance
+from eplb.core import EplbError, LayoutError, balance
 
 if TYPE_CHECKING:
     from eplb.planner import Plan, Planner, rebalance_experts, split
 
-__all__ = ["EplbError", "Plan", "Planner", "balance", "rebalance_experts", "split"]
+__all__ = ["EplbError", "LayoutError", "Plan", "Planner", "balance", "rebalance_experts", "split"]
 
 _HERE = Path(__file__).parent
 

@@ -23,7 +23,7 @@ ORDER = [
 ]
 LEVELS = {package: level for level, packages in enumerate(ORDER) for package in packages}
 PUBLIC = {
-    "eplb": "EplbError Plan Planner balance rebalance_experts split",
+    "eplb": "EplbError LayoutError Plan Planner balance rebalance_experts split",
     "eplb.formats": "read_load",
     "eplb.scheduler": "EmbeddedScheduler get_manager_client run_scheduler start_scheduler",
     "eplb.worker": "TASK_DISPATCHER Balancer DynamicDispatcher Engine ExpertLoadCollector ExpertParallelLayer "

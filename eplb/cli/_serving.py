@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from eplb.advisor import RankTokens, Serving, Setup
 from eplb.core import ExpertShape, InvalidArgumentError
 from eplb.formats import Recorded
 from eplb.sizing import Instance, Priced
+
+if TYPE_CHECKING:
+    from eplb.advisor import RankTokens, Serving, Setup
 
 
 @dataclass(frozen=True)
@@ -22,8 +25,8 @@ class ServedLoad:
 
 
 def open_instance(
-    workload: ServedLoad, model: ExpertShape, recorded: Recorded, setup: Setup, loads: list[str]
-) -> tuple[Instance, Serving]:
+    workload: ServedLoad, model: ExpertShape, recorded: Recorded, setup: "Setup", loads: list[str]
+) -> tuple[Instance, "Serving"]:
     """Without a batch size, steps are as large as the recorded ones; or the best that fits, where those cannot."""
     batches = {workload.batch: "--batch-size" if workload.batch else "the best number that fits"}
     if workload.batch is None and recorded.timed and workload.phase != "prefill":
@@ -48,9 +51,11 @@ def open_instance(
     )
 
 
-def _serving(instance: Instance, description: str, unbalanced: Priced, timed: bool, loads: list[str]) -> Serving:
+def _serving(instance: Instance, description: str, unbalanced: Priced, timed: bool, loads: list[str]) -> "Serving":
+    from eplb.advisor import Serving  # loads numba, which `--help` must not
+
     @cache
-    def rate(score: RankTokens, spare_slots: int) -> tuple[float, float]:
+    def rate(score: "RankTokens", spare_slots: int) -> tuple[float, float]:
         priced = instance.price(score.peaks, score.means, spare_slots, timed, score.weights)
         return priced.tokens_per_s, priced.step_seconds
 

@@ -92,7 +92,8 @@ def test_plans_do_not_swing_when_only_some_windows_have_a_prefill_step(seed):
     for step in range(16 * 12):
         ranks.step(*((prefill * 1500, "prefill") if step % 48 == 7 else (decode * 8, "decode")))
         assert step < 16 or eplb.balance(prefill, ranks.live.layout) > 0.9
-    assert len(ranks.planned_at) <= 3
+    # Two rounds of the pattern are enough to learn it. Swinging would go on in the other two.
+    assert len(ranks.planned_at) <= 4 and max(ranks.planned_at) <= 2 * 48
 
 
 def test_large_steps_that_a_released_rank_did_not_sample_are_balanced_too():

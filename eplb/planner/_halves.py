@@ -180,7 +180,7 @@ def better(board: Board, halves: Halves, theirs: int, best: Trade) -> Trade:
     if toll == np.inf or halves.endangered[OURS] + halves.endangered[theirs] > 0:
         return best
     together = covariance(demand, demand.factors[halves.expert[OURS]], demand.factors[halves.expert[theirs]])
-    change = toll
+    least, calm, changed = toll, 0.0, 0.0
     for outlook in range(outlooks(board)):
         total = board.total[outlook] + halves.others[OURS, outlook] + halves.others[theirs, outlook]
         total += _weight_change(board, halves, outlook, theirs, OURS, together[outlook])
@@ -190,7 +190,14 @@ def better(board: Board, halves: Halves, theirs: int, best: Trade) -> Trade:
         if one != 0 and other != 0:  # heights add up, and weights do not
             height = board.height[halves.focus[0], outlook]
             total += weight(height + one + other) - weight(height + one) - weight(height + other) + weight(height)
-        change += demand.chance[outlook] * (root(total) - board.peak[outlook])
+        calm, changed = (calm, total) if outlook else (total, changed)
+        least += board.slope[outlook] * (total - board.total[outlook]) * board.total[outlook] / max(total, 1e-200)
+    # The roots are slow, and most moves fail even by this lower bound on their change.
+    if least >= best.change:
+        return best
+    change = toll + demand.chance[0] * (root(calm) - board.peak[0])
+    if outlooks(board) == 2:
+        change += demand.chance[1] * (root(changed) - board.peak[1])
     if change < best.change:
         return Trade(change, toll, halves.place[theirs], halves.expert[OURS], halves.place[OURS])
     return best

@@ -65,6 +65,10 @@ class _ReferenceFields(AttributeTemplate):
 @lower_getattr_generic(_Reference)
 def _read_field(context: Any, builder: Any, reference: _Reference, pointer: Any, name: str) -> Any:
     index = reference.target.fields.index(name)
+    # Nothing writes to the tuple. Told so, the compiler need not read its fields again after each write to an array.
+    for argument in builder.function.args:
+        if getattr(argument.type, "pointee", None) == pointer.type.pointee:
+            argument.add_attribute("noalias")
     field = cgutils.gep_inbounds(builder, pointer, 0, index)
     return field if isinstance(reference.target[index], types.BaseNamedTuple) else builder.load(field)
 

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from eplb.planner._options import Site
-from eplb.planner._pack import Bins, fill, release
+from eplb.planner._pack import Bins, count_replicas, fill, release
 from eplb.planner._problem import Demand, Terms
 from eplb.planner._safety import protect
 from eplb.planner._search import search
@@ -144,7 +144,7 @@ class Layer:
         for rank, expert in self.pins:
             row = layout[rank]
             if expert not in row:
-                copies = np.bincount(layout[layout >= 0], minlength=self.experts)
+                copies = count_replicas(layout, self.experts)
                 loss = np.where(row < 0, -1, self.mean[row] + (copies[row] == 1))
                 row[np.where(self._pinned(layout)[rank], np.inf, loss).argmin()] = expert
         for bins in self._bins(layout, home):
@@ -158,7 +158,7 @@ class Layer:
 
     def _bins(self, layout: np.ndarray, home: np.ndarray | None) -> list[Bins]:
         """All of `layout`, or each node of it if experts have a `home`."""
-        replicas, pinned = np.bincount(layout.ravel() + 1, minlength=self.experts + 1)[1:], self._pinned(layout)
+        replicas, pinned = count_replicas(layout, self.experts), self._pinned(layout)
         if home is None:
             return [Bins(layout, self.site.slowness, pinned, self.order, self.mean, self.fixed, replicas)]
         rank_sets, members = self.site.node_ranks, self.order[home[self.order].argsort(kind="stable")]

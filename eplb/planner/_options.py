@@ -55,7 +55,8 @@ class PlannerOptions:
         _check(self)
 
 
-def _check(options: PlannerOptions) -> None:
+def _check(options: PlannerOptions) -> np.ndarray:
+    """Returns the ranks' speeds."""
     for name in ("ranks", "slots_per_rank", "nodes", "groups"):
         check_whole(name, getattr(options, name), 1, MOST_PARTS + 1)
     for name in ("max_moves", "max_moves_per_rank", "slot_budget"):
@@ -82,7 +83,7 @@ def _check(options: PlannerOptions) -> None:
         raise InvalidArgumentError(
             f"pinned is {options.pinned!r:.60}; expected a dict such as {{7: 0, (3, 9): 'all'}}."
         )
-    _speeds(options)
+    return _speeds(options)
 
 
 def _speeds(options: PlannerOptions) -> np.ndarray:
@@ -141,7 +142,7 @@ class Site:
         return Fabric(
             slowness=self.slowness,
             node=self.node,
-            senders=np.bincount(node_of_all)[np.unique(node_of_all[self.up])],
+            senders=np.bincount(node_of_all)[np.flatnonzero(np.bincount(node_of_all[self.up]))],
             all_senders=int(self.all_ranks),
             nearest=self.dispatch == "nearest",
             give=GIVE * (self.dispatch == "split"),
@@ -178,17 +179,16 @@ def check_whole(name: str, value: object, least: int, below: float = math.inf) -
 
 
 def resolve(options: PlannerOptions, layers: int, experts: int) -> Site:
-    _check(options)  # they may have changed since the last plan
-    speed = _speeds(options)
+    speed = _check(options)  # they may have changed since the last plan
     up = np.flatnonzero(speed)
     slots = _layer_slots(options, layers, experts)
     check_fit(experts, len(up), int(slots.min()))
     check_fit(experts, len(up), int(slots.max()))
     if experts % options.groups:
         raise InvalidArgumentError(f"{experts} experts do not divide into {options.groups} groups of equal size.")
-    _, node, node_ranks = np.unique(
-        node_of_ranks(options.ranks, options.nodes)[up], return_inverse=True, return_counts=True
-    )
+    node_of_up = node_of_ranks(options.ranks, options.nodes)[up]
+    node = (np.bincount(node_of_up) > 0).cumsum()[node_of_up] - 1
+    node_ranks = np.bincount(node)
     pins = _pins(options, layers, experts, up)
 
     # Slots that each layer needs on a rank: `anywhere` without groups on nodes, and `at_home` with them.

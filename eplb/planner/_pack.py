@@ -187,6 +187,16 @@ def _fill_leftovers(bins: Bins, deck: Deck) -> None:
 
 
 @kernel
+def count_replicas(layout: np.ndarray, experts: int) -> np.ndarray:
+    replicas = np.zeros(experts, np.int64)
+    for row in layout:
+        for expert in row:
+            if expert >= 0:
+                replicas[expert] += 1
+    return replicas
+
+
+@kernel
 def fill(bins: Bins, group_size: int) -> None:
     """Give empty slots to missing experts, then to replicas of the heaviest."""
     _make_room(bins)

@@ -115,7 +115,7 @@ class Planner(PlannerOptions):
 
 
 def warm_up() -> None:
-    """Compile or load every kernel that any plan needs."""
+    """Compile or load the kernels that plans need. Those for a split with a `wake_cost` wait for their first use."""
     planner, load = Planner(2, 3), np.arange(8).reshape(2, 1, 4)
     planner.plan(load, planner.plan(load).layout)
     split_load(load, contiguous_layout(1, 4, 2, 3))

@@ -5,45 +5,56 @@ Slots are global here. `held` is each slot's expert, and `others` links each exp
 
 import numpy as np
 
-from eplb.planner._jit import kernel
+from eplb.planner._jit import kernel, part
 
 _MOVES_PER_RANK = 64  # bounds the time of a search
 
 
-@kernel
 def split_with_wakes(counts: np.ndarray, layout: np.ndarray, wake: int, levelled: np.ndarray) -> np.ndarray:
     """Tokens `[ranks, slots]`. Never slower than `levelled`, the best split if waking were free."""
-    held, slots = layout.ravel(), layout.shape[1]
-    others, first = np.arange(len(held)), np.full(len(counts), -1)
+    # Sorted out here, since numba takes seconds to compile a sort.
+    largest_first = (-counts).argsort(kind="stable")
+    return _search(counts, largest_first, layout.ravel(), layout.shape[1], wake, levelled.ravel()).reshape(layout.shape)
+
+
+@kernel
+def _search(
+    counts: np.ndarray, largest_first: np.ndarray, held: np.ndarray, slots: int, wake: int, levelled: np.ndarray
+) -> np.ndarray:
+    others, first = np.empty(len(held), np.int64), np.full(len(counts), -1)
     for slot, expert in enumerate(held):
+        others[slot] = slot
         if expert >= 0 and first[expert] < 0:
             first[expert] = slot
         elif expert >= 0:
             others[slot], others[first[expert]] = others[first[expert]], slot
 
     # 1. One slot for each expert: those without a choice, then the largest first, each on its fastest holder.
-    best, time = np.zeros(len(held), np.int64), np.zeros(len(layout), np.int64)
-    for expert in np.argsort(np.where(others[first] == first, -(2**62), -counts), kind="mergesort"):
-        chosen, slot = first[expert], others[first[expert]]
-        while slot != first[expert]:
-            if time[slot // slots] < time[chosen // slots]:
-                chosen = slot
-            slot = others[slot]
-        _add(best, time, chosen, counts[expert], slots, wake)
-    peak = _lower_peak(best, others, slots, wake, False)
+    best, time = np.zeros(len(held), np.int64), np.zeros(len(held) // slots, np.int64)
+    for has_choice in (False, True):
+        for expert in largest_first:
+            chosen, slot = first[expert], others[first[expert]]
+            if (slot != chosen) != has_choice:
+                continue
+            while slot != first[expert]:
+                if time[slot // slots] < time[chosen // slots]:
+                    chosen = slot
+                slot = others[slot]
+            _add(best, time, chosen, counts[expert], slots, wake)
+    peak = _lower_peak(best, others, slots, wake, np.bool_(False))  # a literal would be compiled for apart
 
     # 2. Let experts be divided, from that start and from the split with every replica awake.
-    for tokens in (best.copy(), levelled.ravel().copy()):
-        reached = _lower_peak(tokens, others, slots, wake, True)
+    for tokens in (best.copy(), levelled.copy()):
+        reached = _lower_peak(tokens, others, slots, wake, np.bool_(True))
         if reached < peak:
             best, peak = tokens, reached
 
     # 3. Waking costs energy and bandwidth even where it costs no time.
     _put_to_sleep(best, others, slots, wake)
-    return best.reshape(layout.shape)
+    return best
 
 
-@kernel
+@part
 def _add(tokens: np.ndarray, time: np.ndarray, slot: int, amount: int, slots: int, wake: int) -> None:
     was_awake = tokens[slot] > 0
     tokens[slot] += amount
@@ -59,7 +70,7 @@ def _times(tokens: np.ndarray, slots: int, wake: int) -> np.ndarray:
 
 
 @kernel
-def _lower_peak(tokens: np.ndarray, others: np.ndarray, slots: int, wake: int, divide: bool) -> int:
+def _lower_peak(tokens: np.ndarray, others: np.ndarray, slots: int, wake: int, divide: np.bool_) -> int:
     """Relieve the slowest rank by ever smaller steps, in place. Returns the peak time."""
     time = _times(tokens, slots, wake)
     step = max((time.max() - time.sum() // len(time)) // 2, 1)
@@ -79,7 +90,7 @@ def _relieve(
     others: np.ndarray,
     slots: int,
     wake: int,
-    divide: bool,
+    divide: np.bool_,
     origin: int,
     goal: int,
 ) -> bool:
@@ -144,4 +155,6 @@ def _put_to_sleep(tokens: np.ndarray, others: np.ndarray, slots: int, wake: int)
                 _add(trial, trial_time, target, taken, slots, wake)
                 left, target = left - taken, others[target]
             if not left:
-                tokens[:], time, searching = trial, trial_time, True
+                for changed, count in enumerate(trial):
+                    tokens[changed] = count
+                time, searching = trial_time, True

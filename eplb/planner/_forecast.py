@@ -76,7 +76,7 @@ class Forecast:
         busy = tokens > 0
         if not busy.any():
             return self
-        sample, time = _sample(counts, time)
+        sample, time = sample_steps(counts, time)
         cost = with_wakes(sample, wake_cost)
         sizes = cost.sum(-1, keepdims=True)
         # Steps count by their size, unless their times are known.
@@ -144,7 +144,7 @@ def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
     return above / np.where(below > 0, below, np.inf)
 
 
-def _sample(counts: np.ndarray, time: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | None]:
+def sample_steps(counts: np.ndarray, time: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | None]:
     """At most `STEPS + 1` steps with tokens, evenly spaced in time, and their weights with a mean of 1."""
     active = np.flatnonzero(counts.any((1, 2)) if time is None else counts.any((1, 2)) & (time > 0))
     if time is None:

@@ -11,8 +11,8 @@ from eplb.planner._asleep import base_of, with_spares
 from eplb.planner._forecast import Forecast
 from eplb.planner._jit import kernel
 from eplb.planner._layer import Layer
-from eplb.planner._measure import least_peak
-from eplb.planner._options import UNLIMITED, Site
+from eplb.planner._measure import least_peak, peak_under_rule, with_wakes
+from eplb.planner._options import BOLD_GIVE, UNLIMITED, Site
 
 HIGHEST_FEE = 0.25
 ASLEEP = 0.35  # the share of a layer's time that reading weights takes, from which `split` leaves replicas asleep
@@ -152,6 +152,44 @@ class Model:
                 )
                 layout[part] = improved
         return layout
+
+    def second_opinion(
+        self,
+        chosen: np.ndarray,
+        current: np.ndarray,
+        valid: np.ndarray,
+        slots: np.ndarray,
+        fee: float,
+        steps: np.ndarray,
+        time: np.ndarray | None,
+        wake_cost: float,
+    ) -> np.ndarray:
+        """Plan again, trusting `split` with more, and take each layer that does better than `chosen` on `steps`.
+
+        The search can only guess how much load `split` will pass on. Here the real split decides.
+        """
+        site, ideal = self.site, with_wakes(steps, wake_cost).sum(-1)
+        worth_it = ideal.any(0) & (self._awake_slots(slots) > site.fewest_slots)
+        second = Model(replace(site, give=BOLD_GIVE), self.forecast).replanned(
+            current, valid, slots, worth_it, fee, (None, None)
+        )
+        layers = np.flatnonzero(worth_it & (second != chosen).any((1, 2)))
+        if not layers.size:
+            return chosen
+        weight = (ideal[:, layers] > 0) * (1.0 if time is None else time[:, None])
+
+        def cost(layout: np.ndarray) -> np.ndarray:
+            peak = peak_under_rule(steps[:, layers], layout[layers], site, wake_cost)
+            tolls = [
+                fee * moves(current[index][None], layout[index][None])[-1]
+                + (site.away_cost * self.layer(index).away(layout[index, :, : slots[index]]) if site.homes else 0)
+                for index in layers.tolist()
+            ]
+            return (weight * peak / np.maximum(ideal[:, layers], 1e-300)).sum(0) / weight.sum(0) + tolls
+
+        better = layers[cost(second) < cost(chosen)]
+        chosen[better] = second[better]
+        return chosen
 
     def _awake_slots(self, slots: np.ndarray) -> np.ndarray:
         """`[layers]`: the slots on a rank that the search balances. Further ones hold replicas that mostly sleep."""

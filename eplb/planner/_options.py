@@ -16,6 +16,7 @@ from eplb.planner._problem import Fabric
 Pin = int | Sequence[int] | str
 
 GIVE = 0.35  # of a replicated expert's load, that the search counts on `split` to pass to other ranks
+BOLD_GIVE = 0.6  # the same in a second search
 UNLIMITED = 2**60  # moves
 MOST_PARTS = 2**16  # ranks, slots, nodes or groups
 MOST_SLOTS = 2**27  # in all layers together: a GiB as int64
@@ -129,6 +130,7 @@ class Site:
     all_ranks: int  # also those that are down, which still send tokens
     all_nodes: int
     is_top: bool = False  # its ranks are the nodes of another site
+    give: float = GIVE
 
     @cached_property
     def unlimited(self) -> np.ndarray:
@@ -145,7 +147,7 @@ class Site:
             senders=np.bincount(node_of_all)[np.flatnonzero(np.bincount(node_of_all[self.up]))],
             all_senders=int(self.all_ranks),
             nearest=self.dispatch == "nearest",
-            give=GIVE * (self.dispatch == "split"),
+            give=self.give * (self.dispatch == "split"),
             domain=domains[self.survive],
         )
 

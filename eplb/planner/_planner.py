@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from eplb.core import InvalidArgumentError, check_load, contiguous_layout, replica_counts, used_slots
-from eplb.planner._forecast import Forecast
+from eplb.planner._forecast import Forecast, sample_steps
 from eplb.planner._measure import balance_at, least_peak, peak_under_rule, split_load, with_wakes
 from eplb.planner._model import Model, moves, return_to_slots
 from eplb.planner._options import PlannerOptions, resolve
@@ -84,8 +84,10 @@ class Planner(PlannerOptions):
         else:
             kept, valid = model.repaired(live, slots)
             before = balance(np.where(replica_counts(live, experts).min(1)[:, None, None] > 0, live, valid))
-            limits = self.max_moves_per_rank, self.max_moves
-            chosen = model.replanned(live, valid, slots, busy, self.move_cost / len(site.up), limits)
+            limits, fee = (self.max_moves_per_rank, self.max_moves), self.move_cost / len(site.up)
+            chosen = model.replanned(live, valid, slots, busy, fee, limits)
+            if site.dispatch == "split" and limits == (None, None):
+                chosen = model.second_opinion(chosen, live, valid, slots, fee, *sample_steps(counts, time), wake_cost)
             after = balance(chosen)
             saved = model.away_cost(valid, slots, busy) - model.away_cost(chosen, slots, busy)
             if after - before + saved < self.min_gain and model.is_local(valid, slots, busy):

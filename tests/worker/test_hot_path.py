@@ -87,6 +87,18 @@ def test_the_compiled_loops_equal_plain_torch(mode, tokens, monkeypatch):
     assert results[0] == results[1]
 
 
+@pytest.mark.parametrize("mode", ["a2a", "ag"])
+def test_the_compiled_loop_uses_every_replica_that_plain_torch_does(mode, monkeypatch):
+    for ranks in (2, 3, 7, 13, 31):
+        # Expert 0 is on every rank, and expert 1 on all but the first.
+        layout, results = np.array([[0, 2]] + [[0, 1]] * (ranks - 1)), []
+        for kernels in ("auto", "torch"):
+            monkeypatch.setenv("EPLB_KERNELS", kernels)
+            ids = torch.arange(-1, 4, dtype=torch.int32).expand(200, 5)
+            results.append([dispatcher_for(layout, 3, rank, mode).route(ids).tolist() for rank in range(ranks)])
+        assert results[0] == results[1]
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

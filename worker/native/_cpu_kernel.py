@@ -1,86 +1,99 @@
 """Static counting and routing on the CPU in compiled loops. One torch call would cost as much as all of it.
 
-Each function declines a call that it does not serve, and so leaves it to plain torch and its error messages.
+Tensors are passed by address, since `tensor.numpy()` and unpacking the array take longer than the loops. So all checks
+are made here. A call that is not served is declined, which leaves it to plain torch and its error messages.
 """
+
+from typing import Any
 
 import numpy as np
 import torch
+from numba import carray
+from numba.core import types
+from numba.extending import intrinsic
 
 from eplb.planner import kernel
 from eplb.worker.native._call import TableShape, Tally
 from eplb.worker.native._routing import LANE_PERIOD, LANE_STEP
 
-_NUMPY = {torch.int32: np.int32, torch.int64: np.int64}
+# Empty arrays, which tell a kernel the type behind an address.
+_KINDS = {torch.int32: np.empty(0, np.int32), torch.int64: np.empty(0, np.int64)}
+_ABSENT = 0  # an address
+
+
+@intrinsic
+def _pointer(typing_context: Any, address: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
+
+    return types.voidptr(types.int64), build
 
 
 @kernel
-def _count(ids: np.ndarray, counts: np.ndarray, valid: np.ndarray | None) -> bool:
-    if valid is not None and len(valid) != len(ids):
-        return False
-    flat, experts = ids.ravel(), len(counts) - 2
-    top_k = len(flat) // max(len(ids), 1)
-    for token in range(len(ids)):
-        if valid is None or valid[token]:
+def _count(kind: np.ndarray, ids_at: int, tokens: int, rows: int, experts: int, counts_at: int, valid_at: int) -> None:
+    ids = carray(_pointer(ids_at), rows, kind.dtype)
+    counts, valid = carray(_pointer(counts_at), experts + 2, np.int32), carray(_pointer(valid_at), tokens, np.uint8)
+    top_k = rows // max(tokens, 1)
+    for token in range(tokens):
+        if valid_at == _ABSENT or valid[token]:
             for row in range(token * top_k, (token + 1) * top_k):
                 # Unsigned, so that one comparison checks the range and numba allows for no negative index.
-                expert = np.uint64(flat[np.uint64(row)])
+                expert = np.uint64(ids[np.uint64(row)])
                 if expert < np.uint64(experts):
                     counts[expert + np.uint64(1)] += 1
-    return True
 
 
 @kernel
 def _route(
-    ids: np.ndarray,
-    table: np.ndarray,
+    kind: np.ndarray,
+    ids_at: int,
+    table_at: int,
+    lanes: int,
     experts: int,
-    counts: np.ndarray | None,
-    valid: np.ndarray | None,
+    counts_at: int,
+    valid_at: int,
     keep_padding: bool,
     slots: np.ndarray,
-) -> bool:
-    if counts is not None and not (len(counts) == experts + 2 and _count(ids, counts, valid)):
-        return False
-    flat, out, lanes = ids.ravel(), slots.ravel(), len(table) // (experts + 2)
-    for row in range(len(flat)):
-        start = ((row * LANE_STEP & LANE_PERIOD - 1) * lanes >> 16) * (experts + 2)
-        expert = flat[np.uint64(row)]
-        known = np.uint64(expert) < np.uint64(experts)
-        slot = table[np.uint64(start + (1 + expert if known else 0))]
-        out[np.uint64(row)] = slot if known or not keep_padding else -1
-    return True
+) -> None:
+    if counts_at != _ABSENT:
+        _count(kind, ids_at, len(slots), slots.size, experts, counts_at, valid_at)
+    out, width = slots.reshape(-1), np.uint64(experts + 2)
+    ids, table = (
+        carray(_pointer(ids_at), len(out), kind.dtype),
+        carray(_pointer(table_at), lanes * (experts + 2), np.int64),
+    )
+    opposite = np.uint64(lanes // 2) * width
+    for row in range(len(out)):
+        expert = np.uint64(ids[row])
+        known = expert < np.uint64(experts)
+        column = expert + np.uint64(1) if known else np.uint64(0)
+        slot = table[column]
+        # No replica has more than half of the lanes. So an expert with one slot is known from two lanes, and the
+        # other lanes, which are most of the table, need not come into the cache for it.
+        if slot != table[opposite + column] or not known:
+            slot = table[np.uint64((row * LANE_STEP & LANE_PERIOD - 1) * lanes >> 16) * width + column]
+        out[row] = slot if known or not keep_padding else -1
 
 
-class _KeptView:
-    """`tensor.numpy()` costs a microsecond, so tables and counters keep theirs. A copy of the tensor gets none."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.address, self.array = tensor.data_ptr(), tensor.numpy()
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return tuple, ()
-
-
-def _array(tensor: torch.Tensor) -> np.ndarray:
-    view = tensor.__dict__.get("eplb_view")
-    if not view or view.address != tensor.data_ptr():
-        view = tensor.__dict__["eplb_view"] = _KeptView(tensor)
-    return view.array
-
-
-def _serves(ids: torch.Tensor, tally: Tally | None) -> bool:
-    if not (ids.is_cpu and ids.dtype in _NUMPY and ids.ndim):
-        return False
-    if tally is None:
-        return True
+def _addresses(tally: Tally, tokens: int, experts: int) -> tuple[int, int] | None:
+    """Of the counters and the mask, if the loops can use them."""
     counts, by_slot, valid, enabled = tally
-    plain_mask = valid is None or (valid.ndim == 1 and valid.is_cpu and not valid.dtype.is_floating_point)
-    return plain_mask and not by_slot and enabled is None and counts.is_cpu
+    if by_slot or enabled is not None or not counts.is_cpu or counts.nbytes != 4 * (experts + 2):
+        return None
+    if valid is None:
+        return counts.data_ptr(), _ABSENT
+    if valid.dtype is torch.bool and valid.shape == (tokens,) and valid.is_cpu and valid.is_contiguous():
+        return counts.data_ptr(), valid.data_ptr()
+    return None
 
 
 def count(ids: torch.Tensor, tally: Tally) -> bool:
-    valid = tally.valid
-    return _serves(ids, tally) and _count(ids.numpy(), _array(tally.counts), None if valid is None else valid.numpy())
+    kind, size, experts = _KINDS.get(ids.dtype), ids.shape, tally.counts.numel() - 2
+    if kind is None or not (size and ids.is_cpu and (addresses := _addresses(tally, size[0], experts))):
+        return False
+    ids = ids.contiguous()
+    _count(kind, ids.data_ptr(), size[0], size.numel(), experts, *addresses)
+    return True
 
 
 def route(
@@ -91,11 +104,12 @@ def route(
     keep_padding: bool,
     dtype: torch.dtype,
 ) -> torch.Tensor | None:
-    if shape.level or dtype not in _NUMPY or not _serves(ids, tally):
+    kind, wanted, size = _KINDS.get(ids.dtype), _KINDS.get(dtype), ids.shape
+    if kind is None or wanted is None or shape.level or not (size and ids.is_cpu):
         return None
-    array, counts, valid = ids.numpy(), None, None
-    if tally is not None:
-        counts, valid = _array(tally.counts), None if tally.valid is None else tally.valid.numpy()
-    slots = np.empty(array.shape, _NUMPY[dtype])
-    served = _route(array, _array(table), shape.experts, counts, valid, keep_padding, slots)
-    return torch.from_numpy(slots) if served else None
+    addresses = (_ABSENT, _ABSENT) if tally is None else _addresses(tally, size[0], shape.experts)
+    if addresses is None:
+        return None
+    ids, slots = ids.contiguous(), np.empty(size, wanted.dtype)
+    _route(kind, ids.data_ptr(), table.data_ptr(), shape.lanes, shape.experts, *addresses, keep_padding, slots)
+    return torch.from_numpy(slots)

@@ -20,7 +20,9 @@ def run(
     max_new_tokens: Annotated[int, Option(help="Tokens to generate for each prompt.")] = 16,
     batch_size: Annotated[int, Option(help="Prompts per rank and step.")] = 1,
     output: Annotated[Path | None, Option(help="Write the generated texts here, as JSON Lines.")] = None,
-    steps: Annotated[int | None, Option(help="Stop after this many steps. The built-in model runs 192.")] = None,
+    steps: Annotated[
+        int | None, Option(help="Stop after this many steps. The built-in model runs 192, or 2000 with --elastic.")
+    ] = None,
     spare_slots: Annotated[
         int | None, Option(help="Slots per rank for replicas; 1, or with --elastic enough to lose a rank.")
     ] = None,
@@ -41,9 +43,7 @@ def run(
     ] = None,
     self_test: Annotated[bool, Option("--self-test", help="First move every expert and compare outputs.")] = False,
     record: Annotated[Path | None, Option(help="Write the per-step load here, as `counts` in an .npz.")] = None,
-    elastic: Annotated[
-        bool, Option("--elastic", help="Go on when a rank is killed, and start a replacement. Runs 2000 steps.")
-    ] = False,
+    elastic: Annotated[bool, Option("--elastic", help="Go on when a rank is killed, and start a replacement.")] = False,
     launcher: Annotated[str, Option(help="local (processes or torchrun) or ray.")] = "local",
     address: Annotated[str | None, Option(help="The Ray cluster to use. Default: a local one.")] = None,
     as_json: JsonFlag = False,
@@ -55,6 +55,7 @@ def run(
     from eplb.serving import (
         RunConfig,
         check_model,
+        count_experts,
         join_torchrun,
         launch,
         read_prompts,
@@ -74,8 +75,9 @@ def run(
     if elastic and (world or launcher == "ray"):
         raise InvalidArgumentError("--elastic starts its own ranks. Run it without torchrun and --launcher ray.")
     ranks = world or (4 if ranks is None else ranks)
+    experts = max(count_experts(model if elastic else None))
     if spare_slots is None:
-        spare_slots = spare_slots_to_lose_a_rank(ranks) if elastic else 1
+        spare_slots = spare_slots_to_lose_a_rank(experts, ranks) if elastic else 1
     config = RunConfig(
         ranks=ranks,
         model=model,
@@ -97,6 +99,7 @@ def run(
         self_test=self_test,
         record=str(record) if record else None,
         elastic=elastic,
+        experts=experts,
     )
     speaks = not world or os.environ["RANK"] == "0"
     for path in (output, record) if speaks else ():

@@ -5,13 +5,14 @@ from eplb.serving._display import show_summary, showing_progress
 from eplb.serving._processes import RankProcesses
 from eplb.serving._prompts import read_prompts
 from eplb.serving._ray import RayRanks, launch_on_ray
-from eplb.serving._spawn import check_model, join_torchrun, launch
+from eplb.serving._spawn import check_model, count_experts, join_torchrun, launch
 
 __all__ = [
     "RankProcesses",
     "RayRanks",
     "RunConfig",
     "check_model",
+    "count_experts",
     "join_torchrun",
     "launch",
     "launch_on_ray",

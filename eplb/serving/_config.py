@@ -1,5 +1,6 @@
 """What `eplb run` was asked to do. Plain data, so that it can be sent to the ranks as JSON."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,8 +11,8 @@ BUILT_IN_EXPERTS = 32
 ELASTIC_STEPS = 2000  # time enough to kill a rank, and for its replacement to start
 
 
-def spare_slots_to_lose_a_rank(ranks: int) -> int:
-    return max(1, -(-BUILT_IN_EXPERTS // max(ranks - 1, 1)) - -(-BUILT_IN_EXPERTS // max(ranks, 1)))
+def spare_slots_to_lose_a_rank(experts: int, ranks: int) -> int:
+    return max(1, -(-experts // max(ranks - 1, 1)) - -(-experts // max(ranks, 1)))
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class RunConfig:
     self_test: bool = False
     record: str | None = None
     elastic: bool = False
+    experts: int = BUILT_IN_EXPERTS  # in a layer; only an elastic run needs to be told
 
     def __post_init__(self) -> None:
         check_choice("--mode", self.mode, MODES)
@@ -58,7 +60,7 @@ class RunConfig:
 
     def _check_elastic(self) -> None:
         for flag, given, reason in (
-            ("--model", self.model, "it serves only the built-in model"),
+            ("--verify for a --model", self.model and self.verify, "a dead rank takes its logits with it"),
             ("--device", self.device != "cpu", "it runs only on the CPU"),
             ("--source peer", self.source != "host", "a dead rank's experts come from the host store"),
             ("--no-balance", not self.balance, "the balancer does the regrouping"),
@@ -69,18 +71,27 @@ class RunConfig:
                 raise InvalidArgumentError(f"--elastic does not go with {flag}: {reason}. Drop one of them.")
         if self.ranks < 2:
             raise InvalidArgumentError("--elastic needs --ranks 2 or more, so that one can go on.")
-        if (short := BUILT_IN_EXPERTS - (self.ranks - 1) * self.slots) > 0:
+        if (short := self.experts - (self.ranks - 1) * self.slots) > 0:
             raise InvalidArgumentError(
                 f"without one of the {self.ranks} ranks, the others would be {short} slots short. "
-                f"Give --spare-slots {spare_slots_to_lose_a_rank(self.ranks)} or more."
+                f"Give --spare-slots {spare_slots_to_lose_a_rank(self.experts, self.ranks)} or more."
             )
 
     @property
     def slots(self) -> int:
-        """Of the built-in model, on each rank."""
-        return -(-BUILT_IN_EXPERTS // self.ranks) + self.spare_slots
+        """On each rank."""
+        return -(-self.experts // self.ranks) + self.spare_slots
 
     def for_ranks(self, ranks: int) -> "RunConfig":
         """The same slots on each of `ranks` ranks, for one that joins a group of that size."""
-        spare_slots = self.slots - -(-BUILT_IN_EXPERTS // ranks)
-        return replace(self, ranks=ranks, spare_slots=spare_slots, steps=self.steps or ELASTIC_STEPS, elastic=False)
+        spare_slots = self.slots - -(-self.experts // ranks)
+        steps = self.steps or (None if self.model else ELASTIC_STEPS)
+        return replace(self, ranks=ranks, spare_slots=spare_slots, steps=steps, elastic=False)
+
+    @property
+    def batches(self) -> int:
+        return -(-len(self.prompts) // self.batch_size)
+
+    def outputs(self, texts: Iterable[Sequence[Any]]) -> list[dict[str, Any]]:
+        """From each prompt's number, text and count of new tokens, in any order."""
+        return [{"prompt": self.prompts[i], "text": text, "new_tokens": n} for i, text, n in sorted(map(tuple, texts))]

@@ -10,8 +10,8 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from eplb.core import RankError
-from eplb.serving._config import BUILT_IN_EXPERTS, RunConfig
+from eplb.core import EplbError, RankError
+from eplb.serving._config import RunConfig
 from eplb.serving._processes import Events, start_rank, stop_ranks
 
 Progress = Callable[[dict[str, Any]], None]
@@ -53,6 +53,7 @@ class ElasticRanks:
         self._regroups: list[dict[str, Any]] = []
         self._stalled: tuple[float, str] | None = None
         self._ending = False
+        self._answers: dict[int, list[list[Any]]] = {}  # by batch; kept here, so that they outlive their rank
 
     def __enter__(self) -> "ElasticRanks":
         for _ in range(self._config.ranks):
@@ -91,6 +92,8 @@ class ElasticRanks:
             self._progress(value)
         elif kind == "error":
             self._error = max(self._error, value)
+        elif kind == "answered":
+            self._answers[value["batch"]] = value["texts"]
         elif kind == "ready":
             member.ready = True
             self._form_group("a replacement joined" if self._generation else "the start")
@@ -105,6 +108,8 @@ class ElasticRanks:
             member.result, self._ending, self._stalled = value, True, None
             for other in self._group:
                 other.tell(stop=True)
+        elif kind == "refused":
+            raise EplbError(value)
         else:
             raise RankError(f"a rank failed: {value}")
 
@@ -126,14 +131,16 @@ class ElasticRanks:
         group += [member for member in self._members if member.ready and not member.dead and member not in group]
         if self._ending or (not self._generation and len(group) < self._config.ranks):
             return
-        if len(group) * self._config.slots < BUILT_IN_EXPERTS:
+        if len(group) * self._config.slots < self._config.experts:
             self._progress({"phase": f"{cause}: {len(group)} ranks cannot hold the experts; waiting for more"})
             return
         self._group, self._generation, self._stalled = group, self._generation + 1, None
         self._change = self._change or _Change(cause)
         self._change.moved = []
+        waiting = [batch for batch in range(self._config.batches) if batch not in self._answers]
         for rank, member in enumerate(group):
-            member.tell(generation=self._generation, rank=rank, ranks=len(group), port=group[0].port)
+            place = {"generation": self._generation, "rank": rank, "ranks": len(group), "port": group[0].port}
+            member.tell(place=place, batches=waiting[rank :: len(group)])
 
     def _note_serving(self, generation: int, moved: int) -> None:
         change, ranks = self._change, len(self._group)
@@ -153,7 +160,7 @@ class ElasticRanks:
 
     def _summary(self, results: list[dict[str, Any]]) -> dict[str, Any]:
         verified = self._config.verify
-        return {
+        summary = {
             "ranks": len(results),
             "mode": self._config.mode,
             **{name: max(result[name] for result in results) for name in ("steps", "seconds", "plans_committed")},
@@ -165,3 +172,10 @@ class ElasticRanks:
             "rank_load_after": [result["rows"] for result in results],
             "warnings": [f"rank {each['rank']}: {each['last_error']}" for each in results if each["last_error"]],
         }
+        if self._config.model:
+            summary["outputs"] = self._config.outputs(text for texts in self._answers.values() for text in texts)
+            if unfinished := len(self._config.prompts) - len(summary["outputs"]):
+                summary["warnings"].append(
+                    f"--steps left {unfinished} of {len(self._config.prompts)} prompts unanswered"
+                )
+        return summary

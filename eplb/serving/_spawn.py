@@ -16,17 +16,23 @@ from eplb.serving._processes import RankProcesses
 Progress = Callable[[dict[str, Any]], None]
 
 
+def count_experts(model: str | None) -> set[int]:
+    """The numbers of experts that its layers have."""
+    if not model:
+        return {BUILT_IN_EXPERTS}
+    from eplb.integrations.transformers import empty_model, expert_counts
+
+    return set(expert_counts(empty_model(model)).values())
+
+
 def check_model(config: RunConfig) -> None:
     """Refuse what cannot work before any rank starts, and download the weights once rather than on each rank."""
-    if config.model:
-        from eplb.integrations.transformers import checkpoint_files, empty_model, expert_counts
-
-        counts = set(expert_counts(empty_model(config.model)).values())
-    else:
-        counts = {BUILT_IN_EXPERTS}
+    counts = count_experts(config.model)
     for experts in counts if config.ranks > 1 else ():
         slots_per_rank(experts, config.ranks, config.spare_slots)
     if config.model:
+        from eplb.integrations.transformers import checkpoint_files
+
         if not config.prompts:
             raise InvalidArgumentError("--model needs --prompts FILE, with a prompt on each line.")
         checkpoint_files(config.model)

@@ -134,9 +134,19 @@ class Runner:
         pass
 
 
-class Worker:
+class WorkerBase:
+    """vLLM's, where the plug-in takes hold."""
+
+    def __init__(self):
+        self.rank = dist.get_rank()
+
+
+class Worker(WorkerBase):
+    __module__ = "vllm_ascend.worker.worker"
+
     def __init__(self, config, quantised):
-        self.rank, self.config, self.quantised = dist.get_rank(), config, quantised
+        super().__init__()
+        self.config, self.quantised = config, quantised
         self.inputs = torch.Generator().manual_seed(self.rank)
 
     def init_device(self):
@@ -221,10 +231,15 @@ def set_up_the_rest_of_the_engine(policy_type):
 
 
 def serve(form, quantised, policy_type):
-    from eplb.integrations.vllm_ascend import on_worker
+    from eplb.integrations import vllm as plugin
+    from eplb.integrations.plugin.runtime import _balancers
 
+    # The stand-in computes on the CPU, which would take minutes over matrices that suit a device.
+    _balancers.measure_wake_cost = lambda device: 2 + dist.get_rank()
+    os.environ["EPLB_PLUGIN"] = form
+    import_module("vllm.v1.worker.worker_base").WorkerBase = WorkerBase
+    plugin.register()
     worker = Worker(set_up_the_rest_of_the_engine(policy_type), quantised)
-    on_worker(worker, form)
     worker.init_device()
     worker.load_model()
     worker.model_runner.eplb_warmup()
@@ -243,6 +258,7 @@ def serve(form, quantised, policy_type):
     seen["policy"] = type(worker.model_runner.eplb_updator.eplb_process.worker.policy).__name__
     if form == "runtime":
         costs = []
+        seen["wake_cost"] = worker.model_runner.eplb_updator.forward_end.__self__._balancers._jobs[0].engine.wake_cost
         for _ in range(16):
             worker.execute_model(tensors, popularity)
             costs.append([stand_in_npu.total(worker.seen, kind) for kind in ("sync", "launch", "ai_cpu")])

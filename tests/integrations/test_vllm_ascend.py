@@ -39,7 +39,7 @@ def test_its_own_mover_carries_out_our_plans_and_every_answer_is_right(policy_ty
 @pytest.mark.parametrize(("weights", "policy_type", "source"), [("w8a8", "2", "host"), ("plain", "3", "peer")])
 def test_the_runtime_balances_through_reloads_and_sleeps_and_every_answer_is_right(weights, policy_type, source):
     seen = serve("runtime", weights, policy_type, EPLB_INTERVAL="8", EPLB_SOURCE=source)
-    assert not seen["their_planner_runs"]
+    assert not seen["their_planner_runs"] and seen["wake_cost"] == 2
     assert (seen["syncs"], seen["on_ai_cpu"]) == (0, 0) and seen["launches"] <= 4
 
 

@@ -46,7 +46,7 @@ class Rank:
         self.engine = getattr(self, f"_{kind}")()
         # Nothing listens there: plans come from the test.
         variables = {"EPLB_SCHEDULER": f"127.0.0.1:{UNUSED.getsockname()[1]}", "EPLB_INTERVAL": "4", **variables}
-        self.balancers = Balancers(RuntimeSettings.from_environment(variables), None, group)
+        self.balancers = Balancers(RuntimeSettings.from_environment(variables), None, torch.device("cpu"), group)
         self.balancers.add(self.engine, group)
         self.balancer = self.balancers._jobs[0].balancer
 

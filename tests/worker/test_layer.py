@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -113,7 +115,7 @@ def test_layers_of_unequal_width_take_another_group_and_layout(mode, dispatch, r
 
 def test_ranks_agree_on_one_measured_wake_cost(monkeypatch):
     measured = iter([10, 500, 40])
-    monkeypatch.setattr("eplb.worker.native._wake.measure_wake_cost", lambda device: next(measured))
+    monkeypatch.setattr("eplb.worker.native._engine.measure_wake_cost", lambda device: next(measured))
 
     def body(group):
         layer = numbered_layer(group, np.array([[0, 1], [2, 3], [0, 2]]), "ag", "static", "level", "auto")
@@ -123,3 +125,33 @@ def test_ranks_agree_on_one_measured_wake_cost(monkeypatch):
         return engine.wake_cost, engine.dispatch, int(layer.dispatcher.state.table[-1])
 
     assert on_ranks(3, body) == [(40, "split", 40)] * 3
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_compiled_model_runs_its_layers_outside_the_graph_and_does_not_recompile_for_each():
+    whole = SimpleNamespace(rank=lambda: 0, size=lambda: 1)
+    layers = torch.nn.ModuleList(numbered_layer(whole, np.arange(4)[None]) for _ in range(12))
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+        for seed, layer in enumerate(layers):
+            layer.compile(backend="eager")
+            check_answers(layer, seed)
+
+
+def test_after_a_pass_the_wake_cost_is_that_of_the_layers_own_experts(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr("eplb.worker.native._wake.time", SimpleNamespace(perf_counter=lambda: clock.now))
+
+    def experts(rows, slots, _):
+        assert 1 not in slots  # the empty one
+        clock.now += 500 + 77 * len(slots.unique()) + len(rows)
+        return rows
+
+    layout = np.array([[0, -1, 1, 2]])
+    layer = ExpertParallelLayer(
+        experts, DynamicDispatcher({"w": torch.ones(4)}, layout, num_experts=3, rank=0, wake_cost="auto")
+    )
+    layer(torch.ones(2, 6), torch.tensor([[0], [2]]), torch.ones(2, 1))
+    engine = NativeEngine(layer, 0, 1)
+    engine.agree_on_dispatch(Membership(None, 60))
+    assert engine.wake_cost == 77

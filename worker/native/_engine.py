@@ -14,7 +14,7 @@ from eplb.worker.agree import Membership, rank_and_size
 from eplb.worker.native._collector import ExpertLoadCollector, counter_runs
 from eplb.worker.native._dispatcher import DynamicDispatcher
 from eplb.worker.native._layer import ExpertParallelLayer
-from eplb.worker.native._wake import agreed_wake_cost
+from eplb.worker.native._wake import agreed_wake_cost, measure_wake_cost, time_experts
 
 
 def moe_layers(module: nn.Module) -> dict[str, Any]:
@@ -79,6 +79,7 @@ class NativeEngine(Engine):
         self.num_experts, self.mode = self._slots[0].num_experts, self._slots[0].mode
         self.dispatch = "split" if all(slots.rule == "split" for slots in self._slots) else "even"
         self.wake_cost = 0.0
+        self._own_wake_cost: int | None = None
         self._read_slots()
 
     def _read_slots(self) -> None:
@@ -94,11 +95,18 @@ class NativeEngine(Engine):
         asked = [f"{slots.dispatch}, {slots.rule}, wake_cost {slots.wake_cost}" for slots in self._slots]
         membership.check_same({f"the dispatch of layer {layer}": text for layer, text in enumerate(asked)})
         if automatic := [slots for slots in self._slots if slots.wake_cost == "auto"]:
-            cost = agreed_wake_cost(membership, automatic[0].table.device)
+            cost = agreed_wake_cost(membership, self._measure_wake_cost)
             for slots in automatic:
                 slots.router.wake_cost = cost
                 slots.show(slots.layout, slots.router.table_for(slots.layout))
         self.wake_cost = float(np.mean([slots.router.wake_cost for slots in self._slots]))
+
+    def _measure_wake_cost(self) -> int:
+        """Only once, so that a regroup is not held up."""
+        if self._own_wake_cost is None:
+            timed = time_experts([layer for layer in self._layers.values() if isinstance(layer, ExpertParallelLayer)])
+            self._own_wake_cost = measure_wake_cost(self._slots[0].table.device) if timed is None else timed
+        return self._own_wake_cost
 
     def passes(self) -> int | None:
         """The forward passes so far, if the layers exchange something in each. A graph's replays would go unseen."""

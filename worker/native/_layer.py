@@ -1,7 +1,8 @@
 """An expert-parallel MoE layer on torch.distributed."""
 
+import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -36,6 +37,8 @@ class ExpertParallelLayer(nn.Module):
     in a graph.
     """
 
+    _uncompiled: ClassVar[Callable[..., torch.Tensor] | None] = None
+
     def __init__(
         self,
         experts: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor],
@@ -48,6 +51,7 @@ class ExpertParallelLayer(nn.Module):
         check_choice("dispatch", dispatch, DISPATCHES)
         self.experts, self.dispatcher, self._dispatch = experts, dispatcher, dispatch
         self.expert_load_collector = ExpertLoadCollector(dispatcher.num_experts, dispatcher.state.table.device)
+        self.row_format: tuple[int, torch.dtype] | None = None  # private: the width and type of the last pass's rows
         self.join(group)
         if dispatch == "split":
             dispatcher.state.rule = "split"
@@ -72,7 +76,6 @@ class ExpertParallelLayer(nn.Module):
             share_out(nothing, dispatcher.layout, 0, int(dispatcher.state.wake_cost != 0))
         self.rows_computed = self.passes = 0
 
-    @torch.compiler.disable
     def forward(
         self,
         hidden: torch.Tensor,
@@ -85,6 +88,16 @@ class ExpertParallelLayer(nn.Module):
         Tokens where `valid` `[tokens]` is false are padding: not counted, not computed, and zero in the result.
         An id out of range, such as -1, adds nothing to its token's result.
         """
+        # As a decorator, `disable` would import torch's compiler in every rank, which takes as long as torch itself.
+        if "torch._dynamo" not in sys.modules:
+            return self._serve_real(hidden, expert_ids, weights, valid)
+        if ExpertParallelLayer._uncompiled is None:
+            ExpertParallelLayer._uncompiled = torch.compiler.disable(ExpertParallelLayer._serve_real)
+        return ExpertParallelLayer._uncompiled(self, hidden, expert_ids, weights, valid)
+
+    def _serve_real(
+        self, hidden: torch.Tensor, expert_ids: torch.Tensor, weights: torch.Tensor, valid: torch.Tensor | None
+    ) -> torch.Tensor:
         if valid is None:
             return self._serve(hidden, expert_ids, weights, None)
         if valid.numel() != len(hidden):
@@ -101,7 +114,7 @@ class ExpertParallelLayer(nn.Module):
         deliver = self._all_to_all if self.dispatcher.mode == "a2a" else self._all_gather
         delivery = deliver(hidden, ids.long(), counted)
         computed = delivery.rows
-        self.rows_computed = len(computed)
+        self.rows_computed, self.row_format = len(computed), (hidden.shape[1], hidden.dtype)
         if len(computed):
             with self.expert_load_collector.timed(len(computed)):
                 computed = self.experts(computed, delivery.slots[:, None], hidden.new_ones(len(computed), 1))

@@ -1,42 +1,82 @@
-"""What waking a slot costs on this device, in tokens."""
+"""What waking a slot costs, in tokens: the time to read an expert's weights, over the time to compute one token."""
 
 import time
+from collections.abc import Callable, Sequence
+from functools import partial
 from statistics import median_low
 
 import torch
 
 from eplb.worker._device import device_api
 from eplb.worker.agree import Membership
+from eplb.worker.native._layer import ExpertParallelLayer
 from eplb.worker.native._pairing import MAX_WAKE_COST
 
 _REPEATS = 5
+_MOST_LAYERS = 8  # timed in turn, so that their weights have left the caches, as in a pass
+
+
+def _seconds(calls: Sequence[Callable[[], object]], device: torch.device) -> float:
+    """Of one call, in the quickest of several rounds."""
+    api, rounds = device_api(device), []
+    for _ in range(_REPEATS):
+        began = time.perf_counter()
+        for call in calls:
+            call()
+        if api:
+            api.synchronize(device)
+        rounds.append(time.perf_counter() - began)
+    return min(rounds) / len(calls)
+
+
+def _in_tokens(reading: float, per_token: float) -> int:
+    return round(min(max(reading, 0) / max(per_token, 1e-12), MAX_WAKE_COST))
+
+
+def _many_tokens(device: torch.device) -> int:
+    """Enough to hide the reading."""
+    return 256 if device.type == "cpu" else 2048
 
 
 def measure_wake_cost(device: torch.device) -> int:
-    """The time to read a matrix for one token, over the time per token once there are enough to hide the reading.
-
-    Both grow with the matrix, so the ratio is the device's and not the model's. It takes 150 MB for a moment.
-    """
-    api = device_api(device)
+    """From a matrix product. Both times grow with the matrix, so this is the device's figure. It takes 150 MB."""
     # The matrices together exceed the caches, as a layer's experts do.
-    count, width, tokens, dtype = (4, 4096, 2048, torch.bfloat16) if api else (32, 1024, 256, torch.float32)
+    count, width, dtype = (32, 1024, torch.float32) if device.type == "cpu" else (4, 4096, torch.bfloat16)
     matrices = torch.ones(count, width, width, dtype=dtype, device=device)
-    rows = torch.ones(tokens, width, dtype=dtype, device=device)
-
-    def seconds(inputs: torch.Tensor, weights: torch.Tensor, calls: int) -> float:
-        began = time.perf_counter()
-        for _ in range(calls):
-            torch.bmm(inputs.expand(len(weights), -1, -1), weights)
-        if api:
-            api.synchronize(device)
-        return (time.perf_counter() - began) / calls / len(weights)
-
-    calls = 8 if api else 1  # so that the wait for the device is a small part
-    reading = min(seconds(rows[:1], matrices, calls) for _ in range(_REPEATS))
-    computing = min(seconds(rows, matrices[:1], calls) for _ in range(_REPEATS))
-    return min(round(reading / (computing / tokens)), MAX_WAKE_COST)
+    rows = torch.ones(1, _many_tokens(device), width, dtype=dtype, device=device)
+    calls = 1 if device.type == "cpu" else 8  # so that the wait for the device is a small part
+    reading = _seconds([partial(torch.bmm, rows[:, :1].expand(count, -1, -1), matrices)] * calls, device) / count
+    return _in_tokens(reading, _seconds([partial(torch.bmm, rows, matrices[:1])] * calls, device) / rows.shape[1])
 
 
-def agreed_wake_cost(membership: Membership, device: torch.device) -> int:
+@torch.no_grad()
+def time_experts(layers: Sequence[ExpertParallelLayer]) -> int | None:
+    """From the layers' own kernels. None until a pass has shown what their rows look like."""
+    usable = []
+    for layer in layers:
+        held = layer.dispatcher.layout[layer.dispatcher.rank]
+        if layer.row_format and len(filled := (held >= 0).nonzero()[0]) > 1:
+            usable.append((layer.experts, *layer.row_format, torch.from_numpy(filled)))
+    if not (usable := usable[:_MOST_LAYERS]):
+        return None
+    device = layers[0].dispatcher.state.table.device
+    awake, many = min(len(filled) for *_, filled in usable), _many_tokens(device)
+
+    def seconds(tokens: int, slots: int) -> float:
+        rows = {form: torch.full((tokens, form[0]), 0.01, dtype=form[1], device=device) for form in forms}
+        chosen, calls = torch.arange(tokens) % slots, []
+        for experts, width, dtype, filled in usable:
+            own = rows[width, dtype]
+            calls.append(partial(experts, own, filled[chosen, None].to(device), own.new_ones(tokens, 1)))
+        return _seconds(calls, device)
+
+    # Differences, so that the cost of a call drops out.
+    forms = {(width, dtype) for _, width, dtype, _ in usable}
+    one_awake = seconds(awake, 1)
+    per_token = (seconds(awake + many, 1) - one_awake) / many
+    return _in_tokens((seconds(awake, awake) - one_awake) / (awake - 1), per_token) if per_token > 0 else None
+
+
+def agreed_wake_cost(membership: Membership, measure: Callable[[], int]) -> int:
     """The median of the ranks' measurements. All ranks call it together, and get the same."""
-    return median_low(membership.gather(membership.together(lambda: measure_wake_cost(device))))
+    return median_low(membership.gather(membership.together(measure)))

@@ -62,7 +62,7 @@ class RunnerHooks:
             self._warm_up: set[str] | None = set() if context.get_serving().skip_server_warmup else None
             self._hook(runner)
         self._counts, self._phase = False, "decode"
-        self._balancers = Balancers(RuntimeSettings.from_environment(), _host_address)
+        self._balancers = Balancers(RuntimeSettings.from_environment(), _host_address, engine.device)
         self._balancers.add(engine, group, suffix=suffix, nodes=nodes, groups=groups)
 
     def _engine(self, runner: Any, rank: int, nodes: int) -> SglangEngine:

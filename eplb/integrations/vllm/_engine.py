@@ -25,7 +25,7 @@ class VllmEngine(SlotEngine):
         """`state` is vLLM's `EplbState`, and `model_state` one of its `model_states`. `routers` level each step."""
         self._state, self._model_state, self._routers = state, model_state, routers
         if routers:
-            self.dispatch, self.wake_cost = "split", routers[0].wake_cost
+            self.dispatch = "split"
         device = model_state.physical_to_logical_map.device
         super().__init__(layout_of(model_state, ranks), model_state.model.num_logical_experts, mode, rank, device)
 

@@ -93,8 +93,9 @@ class WorkerHooks:
             nodes = max(parallel_state.get_node_count() // stages.world_size, 1)
             self._hook_worker()
             check_parameters(state.step, "is_dummy", "is_profile", "log_stats")
+            device = next(iter(state.model_states.values())).expert_load_pass.device
         state.step = self._step
-        self._balancers = Balancers(self._settings, get_ip)
+        self._balancers = Balancers(self._settings, get_ip, device)
         stage = f"-pp{stages.rank_in_group}" if stages.world_size > 1 else ""
         for model_state in state.model_states.values():
             with engine_interface(*self._engine):
@@ -120,8 +121,7 @@ class WorkerHooks:
             # Ranks that route the same token must choose the same replica for it.
             alone = mode == "a2a" and not shared and not any(layer.do_naive_dispatch_combine for layer in layers)
             counters, experts = model_state.expert_load_pass, model_state.model.num_logical_experts
-            wake_cost = self._balancers.agreed_wake_cost(counters.device)
-            options = "a2a" if alone else "ag", counters.device, "level", wake_cost
+            options = "a2a" if alone else "ag", counters.device, "level", self._balancers.wake_cost
             routers = [Router(held, experts, rank, *options) for held in layout_of(model_state, ranks)]
             route_with(base_router, routers, counters)
         return VllmEngine(state, model_state, mode, rank, ranks, routers)

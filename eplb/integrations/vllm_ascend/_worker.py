@@ -80,7 +80,7 @@ class AscendHooks:
                     hook(model, "load_weights", before=self._before_update)
             if hasattr(runner, "reload_weights"):
                 hook(runner, "reload_weights", before=self._before_update)
-        self._balancers = Balancers(self._settings, get_ip)
+        self._balancers = Balancers(self._settings, get_ip, engine.device)
         stage = f"-pp{stages.rank_in_group}" if stages.world_size > 1 else ""
         self._balancers.add(engine, group.device_group, suffix=stage)
 

@@ -5,16 +5,18 @@ import json
 import queue
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from eplb.core import EplbError
+from eplb.core import EplbError, FormatError, InvalidArgumentError
 from eplb.serving._config import BUILT_IN_EXPERTS, RunConfig
+from eplb.serving.rank._text import TextWorkload
 from eplb.serving.rank._toy import ToyWorkload
 from eplb.worker import Balancer, attach, start_layout
 from eplb.worker.native import moe_layers
@@ -43,8 +45,10 @@ class _ElasticRank:
         dist.init_process_group("gloo", None, _TIMEOUT, ranks, rank, dist.PrefixStore(str(generation), self._store))
         before = 0
         if self.balancer is None:
-            self._workload = ToyWorkload(self._config.for_ranks(ranks), rank, torch.device("cpu"), self._seed)
-            self.balancer = attach(self._workload.model, timeout=_TIMEOUT.seconds, **self._options)
+            config, cpu = self._config.for_ranks(ranks), torch.device("cpu")
+            workload = TextWorkload(config, rank, cpu) if config.model else ToyWorkload(config, rank, cpu, self._seed)
+            self.balancer = attach(workload.model, timeout=_TIMEOUT.seconds, groups=workload.groups, **self._options)
+            self._workload = workload
         else:
             before = self.balancer.status()["experts_moved"]
             self.balancer.resume()
@@ -54,28 +58,42 @@ class _ElasticRank:
         self.step = int(furthest)
         return int(self.balancer.status()["experts_moved"] - before)
 
-    def serve(self, order: dict[str, int], orders: "queue.SimpleQueue[str]") -> bool:
-        """Until the last step, which returns true, or the next order."""
-        moved: int | None = self.join(**order)
+    def _passes(self, batches: list[int]) -> Iterator[None]:
+        """What a pass has shown is sent at once, since this rank may be the next to die."""
+        workload = self._workload
+        if isinstance(workload, ToyWorkload):
+            for step in range(self.step, workload.expected_steps):
+                error = workload.error
+                workload.forward(step)
+                if workload.error > error:
+                    self._send("error", workload.error)
+                yield
+            return
+        steps_left = self._config.steps and self._config.steps - self.step
+        for _ in islice(workload.passes_for(batches), steps_left):
+            while workload.answered:
+                batch = workload.answered.pop()
+                self._send("answered", {"batch": batch, "texts": workload.texts(batch)})
+            yield
+
+    def serve(self, place: dict[str, int], batches: list[int], orders: "queue.SimpleQueue[str]") -> bool:
+        """Until the last step, which returns true, or the next order. A batch that was cut short starts again."""
+        moved: int | None = self.join(**place)
         workload, balancer = self._workload, self.balancer
         assert balancer is not None
         layers = moe_layers(workload.model).values()
-        while self.step < workload.expected_steps:
-            if not orders.empty():
-                return False
-            error = workload.error
-            workload.forward(self.step)
+        for _ in self._passes(batches):
             self.step += 1
             self._rows.append(sum(layer.rows_computed for layer in layers))
-            if workload.error > error:
-                self._send("error", workload.error)  # at once, since this rank may be the next to die
             if moved is not None:
-                self._send("serving", {"generation": order["generation"], "moved": moved})
+                self._send("serving", {"generation": place["generation"], "moved": moved})
                 moved = None
             balancer.step()
-            if order["rank"] == 0:
-                plans = balancer.status()["plans_committed"]
-                self._send("progress", {"step": self.step, "steps": workload.expected_steps, "plans_committed": plans})
+            if place["rank"] == 0:
+                plans, steps = balancer.status()["plans_committed"], max(workload.expected_steps, self.step)
+                self._send("progress", {"step": self.step, "steps": steps, "plans_committed": plans})
+            if not orders.empty():
+                return False
         return True
 
     def leave(self) -> None:
@@ -91,7 +109,11 @@ class _ElasticRank:
 
 
 def _warm_up(config: RunConfig) -> None:
-    """Before a replacement says that it is ready, so that the others do not wait while numba loads."""
+    """Before a replacement says that it is ready, so that the others do not wait while libraries load."""
+    if config.model:
+        from eplb.integrations.transformers import empty_model
+
+        empty_model(config.model)
     if config.dispatch == "split":
         from eplb.planner import share_out
 
@@ -121,10 +143,12 @@ def serve_elastically(
             continue
         began = began or time.perf_counter()
         try:
-            if rank.serve(order, orders):
+            if rank.serve(**order, orders=orders):
                 break
         except (RuntimeError, EplbError) as error:
-            send("stalled", {"generation": order["generation"], "reason": str(error)})
+            if rank.balancer is None and isinstance(error, InvalidArgumentError | FormatError):
+                raise  # about the model or the prompts, which no other group would mend
+            send("stalled", {"generation": order["place"]["generation"], "reason": str(error)})
         rank.leave()
     result = rank.result()
     if rank.balancer and not rank.balancer.lifecycle.paused:

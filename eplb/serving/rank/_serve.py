@@ -112,8 +112,7 @@ def _summary(
         ],
     }
     if config.model:
-        texts = sorted(text for result in results for text in result["texts"])
-        summary["outputs"] = [{"prompt": config.prompts[i], "text": text, "new_tokens": n} for i, text, n in texts]
+        summary["outputs"] = config.outputs(text for result in results for text in result["texts"])
         if unfinished := len(config.prompts) - sum(result["finished"] for result in results):
             summary["warnings"].append(f"--steps left {unfinished} of {len(config.prompts)} prompts unfinished")
     return summary

@@ -1,8 +1,9 @@
 """Greedy generation with a pretrained transformers model."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -76,6 +77,7 @@ class TextWorkload:
         self._batches = [prompts[i : i + config.batch_size] for i in range(0, len(prompts), config.batch_size)]
         self._generated: dict[int, list[list[int]]] = {}
         self._finished = 0
+        self.answered: list[int] = []  # the batches that have ended, for the caller to take
         self._layers = list(moe_layers(self.model))
         self._log = PassLog(self._layers, self.model, device) if config.verify else None
         self.expected_steps = -(-len(self._batches) // config.ranks) * config.max_new_tokens
@@ -100,8 +102,13 @@ class TextWorkload:
         self.model(input_ids=torch.tensor(self._batches[0][:1], device=self._device))
 
     def passes(self) -> Iterator[None]:
-        own = self._own_passes()
-        for _ in range(self.expected_steps):
+        own = range(self._rank, len(self._batches), self._config.ranks)
+        return islice(self.passes_for(own), self.expected_steps)
+
+    def passes_for(self, batches: Iterable[int]) -> Iterator[None]:
+        """Until every rank has answered its `batches`."""
+        own = self._own_passes(batches)
+        while True:
             busy = next(own, False)
             anyone = torch.tensor([int(busy)], device=self._device)
             dist.all_reduce(anyone)
@@ -115,9 +122,9 @@ class TextWorkload:
                 self.model(input_ids=nothing, attention_mask=nothing, use_cache=False)
             yield
 
-    def _own_passes(self) -> Iterator[bool]:
+    def _own_passes(self, batches: Iterable[int]) -> Iterator[bool]:
         """Stops before and after each forward pass, so that the ranks can first agree that there is one."""
-        for index in range(self._rank, len(self._batches), self._config.ranks):
+        for index in batches:
             decoder = _Generation(self.model, self._batches[index], self._stops)
             for left in reversed(range(self._config.max_new_tokens)):
                 yield True
@@ -128,17 +135,19 @@ class TextWorkload:
                     self._log.add(logits)
                 ended = not (left and decoder.running.any())
                 self._finished += len(decoder.generated) * ended
+                self.answered += [index] * ended
                 yield True
                 if ended:
                     break
 
-    def finish(self) -> dict[str, Any]:
+    def texts(self, batch: int) -> list[tuple[int, str, int]]:
+        """Each prompt's number, its text so far, and the count of its tokens."""
         decode = partial(self._tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        texts = [
-            (index * self._config.batch_size + row, decode(tokens), len(tokens))
-            for index, batch in self._generated.items()
-            for row, tokens in enumerate(batch)
-        ]
+        rows = enumerate(self._generated[batch], start=batch * self._config.batch_size)
+        return [(number, decode(tokens), len(tokens)) for number, tokens in rows]
+
+    def finish(self) -> dict[str, Any]:
+        texts = [text for batch in self._generated for text in self.texts(batch)]
         return {"texts": texts, "finished": self._finished, **(self._verify(self._log) if self._log else {})}
 
     def _verify(self, log: PassLog) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from eplb.integrations.plugin.runtime._slot_engine import SlotEngine
 from eplb.worker import Balancer, TaskPayload, TaskType, attach
 from eplb.worker.agree import Membership
 from eplb.worker.move import find_hosts, without_twins
-from eplb.worker.native import agreed_wake_cost
+from eplb.worker.native import agreed_wake_cost, measure_wake_cost
 
 log = logging.getLogger("eplb.plugin")
 
@@ -45,14 +45,16 @@ class Balancers:
     a pass run on stale tables, or a move bring old weights back.
     """
 
-    def __init__(self, settings: RuntimeSettings, host_address: Callable[[], str], world: Any = None) -> None:
+    def __init__(
+        self, settings: RuntimeSettings, host_address: Callable[[], str], device: torch.device, world: Any = None
+    ) -> None:
         """`world` is the group of all the engine's ranks. `host_address` is asked only if they are on several hosts."""
         self._settings = settings
         self._jobs: list[_Balanced] = []
         self._hold = _Hold.STILL
         self._own: OwnScheduler | None = None
         self._scheduler, self._key = settings.scheduler, None
-        self._everyone = everyone = Membership(world, _START_SECONDS)
+        everyone = Membership(world, _START_SECONDS)
         # With a container for each rank, loopback does not reach the others even on one machine.
         shares_loopback = len(set(find_hosts(everyone))) == 1
 
@@ -65,13 +67,14 @@ class Balancers:
 
         if contact := everyone.gather(everyone.together(start))[0]:
             self._scheduler, self._key = contact
-
-    def agreed_wake_cost(self, device: torch.device) -> int:
-        return agreed_wake_cost(self._everyone, device)
+        # On an accelerator, a replica that gets a few tokens costs more to read than it saves. Plans must know that.
+        needed = device.type != "cpu" or settings.dispatch == "level"
+        self.wake_cost = agreed_wake_cost(everyone, lambda: measure_wake_cost(device)) if needed else 0
 
     def add(self, engine: SlotEngine, group: Any, *, suffix: str = "", nodes: int = 1, groups: int = 1) -> None:
         """Balance `engine` over `group`. `suffix` tells the job from the engine's others, as in "-pp1-draft"."""
         job, shape = self._settings.job + suffix, engine.start_layout.shape
+        engine.wake_cost = self.wake_cost
         balancer = attach(
             engine,
             self._scheduler,

@@ -27,6 +27,8 @@ def split(load: ArrayLike, layout: ArrayLike, *, wake_cost: float = 0) -> np.nda
         raise InvalidArgumentError(f"load has {counts.shape[1]} layers but layout has {len(ids)}.")
     if counts.max() > 2**53 or (counts != np.rint(counts)).any():
         raise InvalidArgumentError("load has counts that are not whole tokens, or exceed 2**53. Round or scale them.")
+    if counts.sum(-1).max() > 2**61:  # the kernels add them up in 64 bits
+        raise InvalidArgumentError("a layer of load has more than 2**61 tokens in all. Scale the counts down.")
     whole = counts[0].astype(np.int64, order="C")
     layers = zip(whole, np.array(ids, order="C"), strict=True)
     return np.stack([split_layer(*layer, int(np.ceil(wake_cost))) for layer in layers])

@@ -56,7 +56,9 @@ def _from_document(text: str, path: Path) -> list[Any] | None:
     """The prompts of a file that is one JSON list or object. A line such as "[1, 2]" in a text file is a prompt."""
     try:
         document = json.loads(text) if text.lstrip()[:1] in ("[", "{") else None
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError) as error:
+        if path.suffix.lower() == ".json" and text.lstrip().startswith("["):
+            raise FormatError(f"{path} is not a valid JSON list: {error}.") from error
         return None
     if isinstance(document, dict) and "\n" in text.strip():
         return [_from_record(document, str(path))]

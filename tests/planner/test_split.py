@@ -89,3 +89,10 @@ def test_a_replica_sleeps_unless_waking_it_lowers_the_peak_time():
 def test_a_wake_cost_that_is_no_number_of_tokens_is_refused(wake_cost):
     with pytest.raises(eplb.EplbError, match="wake_cost"):
         eplb.split([[1, 2]], [[[0], [1]]], wake_cost=wake_cost)
+
+
+def test_counts_whose_sum_would_overflow_are_refused():
+    layout = np.stack([np.arange(2048)] * 2)[None]
+    with pytest.raises(eplb.EplbError, match="tokens in all"):
+        eplb.split(np.full((1, 2048), 2.0**53), layout)
+    assert eplb.split(np.full((1, 2048), 2.0**50), layout).sum(-1).tolist() == [[2**60, 2**60]]

@@ -167,8 +167,10 @@ def test_counts_by_slot_become_counts_by_expert_in_at_most_four_device_operation
 def test_an_engine_boots_into_a_saved_layout_of_its_own_shape_only(tmp_path):
     write_layout(tmp_path / "default.json", PLAN, EXPERTS)
     write_layout(tmp_path / "short.json", PLAN[:1], EXPERTS)
-    for layout in on_engine("vllm", lambda rank: rank.serve() or rank.layout, EPLB_LAYOUT=f"{tmp_path}/{{job}}.json"):
-        assert same_sets(layout, PLAN)
+    write_layout(tmp_path / "with-draft.json", np.concatenate([PLAN, PLAN[:1, ::-1]]), EXPERTS)
+    for name in ("{job}.json", "with-draft.json"):
+        for layout in on_engine("vllm", lambda rank: rank.serve() or rank.layout, EPLB_LAYOUT=f"{tmp_path}/{name}"):
+            assert same_sets(layout, PLAN)
     with pytest.raises(EplbError, match=r"has \(1, 2, 4\).*job default has \(2, 2, 4\)"):
         on_engine("vllm", print, EPLB_LAYOUT=f"{tmp_path}/short.json")
 

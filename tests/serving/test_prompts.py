@@ -33,3 +33,9 @@ def test_a_bad_prompt_file_is_named_with_its_cause(content, cause, tmp_path):
     (tmp_path / "prompts").write_bytes(content)
     with pytest.raises(EplbError, match=cause):
         read_prompts(tmp_path / "prompts")
+
+
+def test_a_broken_json_list_is_refused_at_the_line_of_its_mistake(tmp_path):
+    (path := tmp_path / "prompts.json").write_text('[\n"one",\n"two" "three"\n]')
+    with pytest.raises(EplbError, match="line 3 column 7"):
+        read_prompts(path)

@@ -1,6 +1,8 @@
 """The runtime plug-in's settings. An engine has no flags for them, so they come from the environment."""
 
+import logging
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +13,8 @@ import numpy as np
 from eplb.core import InvalidArgumentError, check_choice
 from eplb.formats import parse_bytes, read_placement
 from eplb.wire import check_job_name
+
+log = logging.getLogger("eplb.plugin")
 
 
 def _flag(text: str) -> bool:
@@ -80,6 +84,9 @@ class RuntimeSettings:
         if draft and not ("{job}" in self.layout and path.exists()):
             return None
         layout = read_placement(path, ranks=shape[1]).layout
+        if layout.shape == (shape[0] + 1, *shape[1:]) and not draft and not re.search(r"-pp\d+$", job):
+            log.warning("EPLB_LAYOUT: %s has one layer more than job %s. The last is left out as a draft.", path, job)
+            return layout[:-1]
         if layout.shape != shape:
             raise InvalidArgumentError(
                 f"EPLB_LAYOUT: {path} has {layout.shape} as (MoE layers, ranks, slots), but job {job} has {shape}. "

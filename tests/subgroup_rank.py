@@ -17,10 +17,9 @@ def serve(source, progress):
         except EplbError as error:
             return str(error)
     engine = Engine(group)
-    with engine.attach(source=source) as balancer:
-        engine.send(engine.plan(1))
-        history = engine.serve_until(1)
-        if source == "peer":
-            balancer._staging._group = transfers
-        engine.send(engine.plan(2))
-        return history + engine.serve_until(2)
+    history = []
+    for seed, transfer_group in enumerate([None, transfers if source == "peer" else None]):
+        with engine.attach(source=source, transfer_group=transfer_group):
+            engine.send(engine.plan(seed))
+            history += engine.serve_until(1)
+    return history

@@ -1,7 +1,9 @@
 """Run by test_npu.py, in a process that has the stand-in device."""
 
 import queue
+import threading
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -25,6 +27,8 @@ from eplb.worker import (
     attach,
     start_layout,
 )
+from eplb.worker.agree import Membership
+from eplb.worker.move._peers import start_exchange
 
 EXPERTS = 8
 SOURCES = pytest.mark.parametrize("source", ["host", "peer"])
@@ -125,6 +129,45 @@ def test_the_side_stream_waits_for_the_forward_stream(name):
 def test_the_stand_in_catches_a_missing_wait(name, monkeypatch):
     monkeypatch.setattr(stand_in_npu.Stream, "wait_event", lambda stream, event: None)
     assert not all(on_ranks(2, WAITS[name]))
+
+
+def test_a_transfer_group_sends_from_device_to_device_in_line_with_the_forward_stream(monkeypatch):
+    forward_threads, on_forward_thread = set(), []
+
+    def exchange(group, sends, receives):
+        """As NCCL's: a wait holds up the current stream and not the host."""
+        assert all(row.device.type == "npu" for row, _ in (*sends, *receives))
+        landed = [(torch.empty_like(row.host), peer) for row, peer in receives]
+        for work in start_exchange(group, [(row.cpu(), peer) for row, peer in sends], landed):
+            work.wait()
+
+        def wait():
+            on_forward_thread.append(threading.get_ident() in forward_threads)
+            for (row, _), (arrived, _) in zip(receives, landed, strict=True):
+                row.copy_(arrived, non_blocking=True)
+
+        return [SimpleNamespace(wait=wait)]
+
+    def body(group):
+        forward_threads.add(threading.get_ident())
+        model, own = Model(group), Membership(group, 60).new_gloo("device")
+        with model.attach(source="peer", transfer_group=own, staging_bytes=512, checksum=True):
+            model.move(1, lambda: None)
+            return model.holds_its_layout()
+
+    monkeypatch.setattr("eplb.worker.move._staging.check_transfer_group", lambda *_: None)
+    monkeypatch.setattr("eplb.worker.move._staging.start_exchange", exchange)
+    assert all(on_ranks(2, body)) and on_forward_thread and all(on_forward_thread)
+
+
+def test_experts_from_the_store_pass_through_pinned_memory():
+    def body(group):
+        model = Model(group)
+        with model.attach() as balancer:
+            model.move(1, lambda: None)
+            return bool(balancer._staging._pinned.any())
+
+    assert all(on_ranks(2, body))
 
 
 @SOURCES

@@ -150,6 +150,41 @@ def test_staging_that_is_never_committed_does_not_make_moves_look_dear(monkeypat
     assert on_ranks(2, lambda group: body(group, 20)) == on_ranks(2, lambda group: body(group, 0)) != [0, 0]
 
 
+def test_the_pool_the_bytes_and_the_time_per_expert_are_counted_exactly(monkeypatch):
+    clock = threading.local()
+    monkeypatch.setattr(_staging, "time", SimpleNamespace(perf_counter=lambda: next(clock.ticks)))
+
+    def body(group):
+        clock.ticks, engine = itertools.count(), Engine(group)
+        staging = staging_of(engine)
+        assert staging.capacity == 3 * 5  # no more than the rank's slots
+        migration = Migration(engine.layout, 8, engine.rank, staging, wake=lambda: None)
+        migration.propose(0, engine.plan(1))
+        migration.advance()
+        staging.apply(migration._commit)
+        arrived = len(migration._commit.arriving)
+        assert staging.bytes_moved == arrived * (8 * 8 + 4 * 8) * 4
+        assert staging.transfer_seconds == 2 / arrived  # a tick to fetch, and one to apply
+
+    on_ranks(2, body)
+
+
+def test_an_exchange_that_cannot_start_costs_the_plan_and_no_pass(monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("connection closed by peer")
+
+    def body(group):
+        engine = Engine(group)
+        with engine.attach(source="peer") as balancer:
+            engine.send(engine.plan(1))
+            while not all(balancer._slots.membership.gather("closed by peer" in balancer.status()["last_error"])):
+                engine.serve(1)
+            return balancer.status()["version"]
+
+    monkeypatch.setattr(_staging, "start_exchange", refuse)
+    assert on_ranks(2, body) == [0, 0]
+
+
 def test_a_store_that_all_ranks_keep_still_has_the_experts_of_a_rank_that_is_gone():
     def body(group):
         engine = Engine(group)

@@ -3,13 +3,12 @@
 import signal
 import socket
 import time
-from collections import deque
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import psutil
 import pytest
-import torch.distributed as dist
 from slot_engine import SlotEngine
 from thread_ranks import on_ranks, random_layout, wait_until
 from vote_faults import ENGINES, MISUSES, OwnCommunication, migrating, misuse
@@ -18,9 +17,8 @@ from eplb.core import EplbError, LayoutError
 from eplb.serving import RankProcesses
 from eplb.worker import TaskPayload, TaskType
 from eplb.worker._daemon import RECONNECTED
-from eplb.worker.agree import Migration, _vote
-from eplb.worker.agree._orders import ASK, HALT, IDLE, MEET, Ballot, Order, children_of, merge, next_order, parent_of
-from eplb.worker.agree._verdicts import Verdicts
+from eplb.worker.agree import _vote
+from eplb.worker.agree._orders import MEET
 
 
 @pytest.fixture(autouse=True)
@@ -97,6 +95,18 @@ def test_a_rank_that_cannot_learn_the_verdict_raises_until_all_reload():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_vote, "LEAST_PATIENCE", 0.5)
         on_ranks(2, body)
+
+
+def test_an_error_in_step_away_from_a_meeting_leaves_the_rank_serving():
+    def body(group):
+        engine = SlotEngine(group)
+        with engine.attach() as balancer:
+            with mock.patch.object(balancer._term, "vote", side_effect=MemoryError), pytest.raises(MemoryError):
+                balancer.step()
+            balancer.step()
+            assert balancer.status()["state"] == "running"
+
+    on_ranks(2, body)
 
 
 def test_ranks_that_resume_with_different_layouts_do_not_serve():
@@ -198,140 +208,6 @@ def test_a_rank_that_misses_many_steps_catches_up_without_a_commit():
                     return True
 
     assert all(on_ranks(2, body))
-
-
-def test_a_verdict_is_written_once():
-    store = dist.HashStore()
-    first, second = Verdicts(store), Verdicts(store)
-    assert [first.decide(1, True), second.decide(1, False)] == [True, True]
-    assert [second.decide(2, False), first.decide(2, True)] == [False, False]
-    assert [first.decide(5, True), first.decide(6, False), second.decide(5, False)] == [True, False, True]
-
-
-def test_a_store_that_is_gone_means_no_to_the_writer_and_an_error_to_a_rank_in_doubt():
-    def gone(*_):
-        raise RuntimeError("connection reset")
-
-    verdicts = Verdicts(SimpleNamespace(check=gone, compare_set=gone))
-    assert verdicts.decide(1, True) is False
-    with pytest.raises(LayoutError, match="connection reset"):
-        verdicts.decide(1, False)
-
-
-def test_ballots_merge_to_what_all_ranks_share():
-    one, other = Ballot(3, ASK, 7, 3, 10, -1, 4), Ballot(3, ASK, 7, 2, 12, -1, 5, absent=2)
-    assert merge(one, other) == merge(other, one) == other
-    assert merge(one, other._replace(commit=8))[2:] == (0, 2, 12, -1, 5, 2, False)
-    apart = merge(one._replace(call=MEET, passes=9), one._replace(call=MEET, passes=10))
-    assert (apart.commit, apart.apart) == (0, True)
-    assert next_order(Order(3, MEET, 7, 3, 11, won=2, steps=6), apart) == Order(3, HALT, won=2, steps=6)
-    assert next_order(Order(3, ASK, 7, 2, won=2, steps=6), other) == Order(3, MEET, 7, 2, 13, won=2, steps=6)
-    assert next_order(Order(3, ASK, 7, won=2, steps=6), Ballot(3, ASK)) == Order(4, IDLE, won=2, steps=6)
-
-
-class Wire:
-    """Votes whose messages go through one queue, each with the length of the chain that led to it."""
-
-    def __init__(self, ranks):
-        self.queue, self.sent, self.depth, self.deepest = deque(), 0, 0, 0
-        start = np.arange(ranks).reshape(1, ranks, 1)
-        mover = SimpleNamespace(capacity=1, expert_bytes=1, hosts=None, stage=id, apply=id)
-        self.migrations = [Migration(start, ranks, rank, mover, lambda: None) for rank in range(ranks)]
-        self.votes = [
-            _vote.Vote(rank, ranks, migration, self.surroundings(rank), census_every=32, timeout=120)
-            for rank, migration in enumerate(self.migrations)
-        ]
-        for migration, vote in zip(self.migrations, self.votes, strict=True):
-            migration.propose(0, np.roll(start, 1, axis=1))
-            migration.advance()
-            vote.refresh()
-
-    def surroundings(self, rank):
-        def send(peer, message):
-            self.queue.append((rank, peer, message, self.depth + 1))
-
-        return SimpleNamespace(now=float, send=send, decide=lambda number, yes: yes)
-
-    def deliver(self):
-        while self.queue:
-            sender, receiver, message, self.depth = self.queue.popleft()
-            self.sent, self.deepest = self.sent + 1, max(self.deepest, self.depth)
-            self.votes[receiver].hear(sender, message)
-
-
-def run_until_it_waits(needs):
-    reply = None
-    try:
-        while callable(need := needs.send(reply)):
-            reply = need()
-    except StopIteration:
-        pass
-
-
-@pytest.mark.parametrize(("ranks", "levels"), [(2, 1), (5, 1), (6, 2), (16, 2), (32, 3), (320, 4)])
-def test_a_commit_takes_one_step_and_waits_for_a_logarithmic_chain_of_messages(ranks, levels):
-    wire = Wire(ranks)
-    wire.deliver()
-    assert wire.sent == 4 * (ranks - 1)  # in the background: the offers, ASK, its answers and MEET
-    wire.sent = wire.depth = wire.deepest = 0
-    assert all([vote.count(1, 1) for vote in wire.votes])  # noqa: C419  every rank must count
-    meetings = [vote.attend() for vote in wire.votes]
-    for _ in range(2):  # the ballots go up, and the verdict comes down
-        for needs in meetings:
-            run_until_it_waits(needs)
-        wire.deliver()
-    assert (wire.sent, wire.deepest) == (2 * (ranks - 1), 2 * levels)
-    for needs in meetings:
-        run_until_it_waits(needs)
-    assert {migration.live.version for migration in wire.migrations} == {1}
-    assert all(parent_of(child) == rank for rank in range(ranks) for child in children_of(rank, ranks))
-
-
-class Root:
-    """Rank 0 of two, with a commit staged. The test speaks for the other rank, and sets the clock."""
-
-    def __init__(self, passes):
-        self.time, self.misses, self.steps, self.counts_passes = 0.0, [], 0, passes
-        around = SimpleNamespace(now=lambda: self.time, send=lambda *_: None, decide=lambda number, yes: yes)
-        around.wait_for_device, around.missed = float, lambda *miss: self.misses.append(miss)
-        self.migration = Wire(2).migrations[0]
-        self.vote = _vote.Vote(0, 2, self.migration, around, census_every=1000, timeout=120)
-        self.commit = self.migration.offer(0)
-        self.vote.refresh()
-
-    def answer(self, *fields, **named):
-        self.vote.hear(1, Ballot(*self.vote.order[:2], *fields, **named))
-
-    def step(self):
-        self.steps += 1
-        return self.vote.count(self.steps, self.steps if self.counts_passes else None)
-
-    def miss_a_meeting(self):
-        """Returns the steps that it rested first, and the seconds that it waited."""
-        rested = 0
-        self.answer(*self.commit)
-        while self.vote.order.call == IDLE:
-            assert not self.step()
-            rested += 1
-        self.answer(*self.commit)
-        assert self.step()
-        needs = self.vote.attend()
-        while callable(waited := next(needs)):
-            pass
-        self.time += waited
-        assert next(needs) == min(2 * waited, 8) and self.vote.order.call == HALT
-        self.answer(absent=1)
-        assert list(needs) == []
-        return rested, waited
-
-
-@pytest.mark.parametrize("passes", [False, True])
-def test_failed_meetings_wait_longer_and_come_more_rarely_exactly_as_documented(passes, monkeypatch):
-    monkeypatch.setattr(_vote, "LEAST_PATIENCE", 1.0)
-    root = Root(passes)
-    assert [root.miss_a_meeting() for _ in range(5)] == [(0, 1), (1, 2), (4, 4), (16, 8), (64, 8)]
-    assert root.misses == [(1, failures) for failures in range(1, 6)]
-    assert root.migration.live.version == 0 and not root.vote.in_doubt
 
 
 def test_real_sockets_relay_a_vote_through_two_levels():

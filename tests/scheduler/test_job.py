@@ -2,6 +2,8 @@ import queue
 import threading
 from dataclasses import replace
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from scheduler_kit import EXPERTS, LAYERS, RANKS, SLOTS, STEPS, Engine, Rig, eventually, id_of, traffic
@@ -12,6 +14,7 @@ from eplb.core._layout import arrivals, interleaved_layout
 from eplb.scheduler._job import Job
 from eplb.scheduler._loop import NewestQueue, Presence, Upload, event_key, run_job
 from eplb.scheduler._options import Options
+from eplb.scheduler._track import TrackRecord
 from eplb.scheduler._windows import MAX_OPEN_WINDOWS
 from eplb.wire._protocol import Fault
 
@@ -234,6 +237,17 @@ def test_backs_off_while_gains_do_not_hold_and_returns_when_they_do():
     assert rig.status["balance_observed"] > 0.9
 
 
+def test_each_miss_after_the_first_asks_for_one_more_trial_up_to_four():
+    track, layout = TrackRecord(), Rig().layout
+    plan = SimpleNamespace(required=False, before=layout, after=layout, gain=0.1)
+    scorer, trials = SimpleNamespace(score=lambda *_: SimpleNamespace(balance=0.5)), []
+    for _ in range(6):
+        track.watch(plan, sent=True)
+        track.observe(None, layout, scorer)
+        trials.append(track.trials_needed(0.1))
+    assert (trials, track.misses, track.trials_needed(0.31)) == ([0, 1, 2, 3, 4, 4], 6, 0)
+
+
 def test_limits_reach_the_planner_and_the_ranks():
     rig = Rig(max_moves=3, max_bytes_per_step="2MB")
     before = rig.layout
@@ -317,8 +331,9 @@ def test_warm_start_is_sent_to_new_ranks_only():
     assert not Rig(warm_start=saved).run(traffic() * 0, version=3)
 
 
-def test_warm_start_of_another_shape_is_reported_and_skipped(caplog):
-    rig = Rig(warm_start=interleaved_layout(LAYERS, EXPERTS, 2, 8))
+@pytest.mark.parametrize("shape", [(EXPERTS, 2, 8), (EXPERTS + 1, RANKS, SLOTS), (EXPERTS - 1, RANKS, SLOTS)])
+def test_warm_start_of_another_shape_is_reported_and_skipped(shape, caplog):
+    rig = Rig(warm_start=interleaved_layout(LAYERS, *shape))
     assert not rig.run() and "skipped the warm start" in caplog.text
     assert rig.run()
 

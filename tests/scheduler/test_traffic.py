@@ -155,6 +155,21 @@ def test_a_window_that_ends_in_a_false_alarm_is_planned_for_or_else_the_next_is(
     assert eplb.balance(traffic(hot=8), rig.feed(reply).data["layout"]) > 0.9
 
 
+@pytest.mark.parametrize("hindrance", [None, "pause", "goal", "stopped rank", "pending plan"])
+def test_a_shift_gets_no_plan_while_something_else_has_the_word(hindrance):
+    rig = Rig()
+    rig.run(), rig.run()
+    if hindrance == "pause":
+        rig.job.pause(rig.now)
+    elif hindrance == "goal":
+        rig.state.wishes = rig.state.wishes.aiming_at(rig.layout[:, ::-1], "a goal")
+    elif hindrance == "stopped rank":
+        rig.state.roster.fail(2, "its thread died")
+    pending = 7 * (hindrance == "pending plan")
+    sent = rig.feed(rig.reports(traffic(hot=8), part="shift", end=16, pending_plan=pending))
+    assert (bool(sent), "shifted" in rig.state.decision.reason) == (not hindrance, not hindrance)
+
+
 def test_a_profile_of_one_rank_does_not_clash_with_the_others_windows():
     ranks = CountingRanks()
     for step in range(64):

@@ -12,8 +12,10 @@ SGLANG := $(EPLB_ENGINES)/sglang/ready
 run: .venv/.run
 	$(BIN)/eplb run $(ARGS)
 
+# Tests start many processes, and each would compile the source anew where Python may not keep bytecode.
 test: .venv/.dev
-	$(BIN)/pytest -q -n 2 $(ARGS)
+	$(BIN)/python -m compileall -q eplb scheduler worker
+	$(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
 
 run-vllm: .venv/.dev $(VLLM)
 	$(ISOLATED) $(BIN)/python -m engines.show_vllm

@@ -25,6 +25,7 @@ class Board(NamedTuple):
     expert: np.ndarray  # [places] the layout
     share: np.ndarray  # [places] of its expert's tokens
     load: np.ndarray  # [places] its mean time on a rank of slowness 1
+    toll: np.ndarray  # [places] of its expert
     without: np.ndarray  # [places, outlooks] the height of its rank if it were empty; kept only if there is variance
     held: Chains
     held_at_first: Chains  # of `terms.origin`
@@ -54,6 +55,7 @@ def new_board(layout: np.ndarray, demand: Demand, goal: Goal, fabric: Fabric, te
         expert=layout.reshape(-1),
         share=np.empty(layout.size),
         load=np.empty(layout.size),
+        toll=np.empty(layout.size),
         without=np.empty((layout.size, 2)),
         held=new_chains(experts, layout.size),
         held_at_first=new_chains(experts, terms.origin.size),
@@ -132,9 +134,14 @@ def toll_at(board: Board, rank: int, expert: int, share: float) -> float:
 
 
 @inline
+def has_variance(demand: Demand) -> bool:
+    return demand.factors.shape[1] > 0
+
+
+@inline
 def covariance(demand: Demand, left: np.ndarray, right: np.ndarray) -> tuple[float, float]:
     """In each outlook, of two rows of factors."""
-    calm = dot(left, right, 0, demand.calm_columns)
+    calm = dot(left, right, 0, demand.calm_columns) if demand.calm_columns else 0.0
     return calm, calm + dot(left, right, demand.calm_columns, len(left))
 
 
@@ -144,7 +151,7 @@ def rise(board: Board, rank: int, expert: int, before: float, after: float) -> t
     demand, more, slowness = board.demand, after - before, board.fabric.slowness[rank]
     at = np.uint64(expert)  # unsigned, to spare the tests for a negative index
     time = slowness * (more * demand.mean[at] + demand.fixed[at] * (int(after > 0) - int(before > 0)))
-    if demand.calm_columns == 0:
+    if not has_variance(demand):
         return time, time
     with_rank, both = covariance(demand, board.factors[rank], demand.factors[at]), after + before
     calm = 2 * with_rank[0] + more * demand.common[0, at] + both * demand.own[0, at]
@@ -200,8 +207,9 @@ def _measure_rank(board: Board, rank: int) -> None:
     for place in places:
         expert, share = board.expert[place], board.share[place]
         board.load[place] = share * demand.mean[expert] + demand.fixed[expert]
+        board.toll[place] = toll_at(board, rank, expert, share)
         time += board.load[place]
-    if demand.calm_columns > 0:
+    if has_variance(demand):
         factors[:] = 0
         for place in places:
             expert, share = board.expert[place], board.share[place]
@@ -217,7 +225,7 @@ def _measure_rank(board: Board, rank: int) -> None:
     board.burden[rank] = demand.chance[0] * calm + demand.chance[1] * changed
     calm, changed = calm + board.goal.offset[0], changed + board.goal.offset[1]
     board.height[rank, 0], board.height[rank, 1] = calm, changed
-    if demand.calm_columns > 0:
+    if has_variance(demand):
         for place in places:
             fall = rise(board, rank, board.expert[place], board.share[place], 0.0)
             board.without[place, 0], board.without[place, 1] = calm + fall[0], changed + fall[1]

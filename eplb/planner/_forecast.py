@@ -227,7 +227,7 @@ def _step_factors(
 def _demand(
     mean: np.ndarray, fixed: np.ndarray, error: float, steps: np.ndarray, weights: np.ndarray, change: Change
 ) -> Demand:
-    experts, calm_columns = len(mean), -(-max(len(steps), 1) // LANES) * LANES
+    experts, calm_columns = len(mean), -(-len(steps) // LANES) * LANES
     factors = np.zeros((experts, calm_columns + DRIFTS + GROUP_COLUMNS), np.float32)
     shared, common, own = np.empty(experts), np.empty((2, experts)), np.empty((2, experts))
     _step_factors(steps, weights, mean, factors, own[0])

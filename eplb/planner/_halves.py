@@ -13,6 +13,7 @@ from eplb.planner._board import (
     away_toll,
     covariance,
     has_replicas,
+    has_variance,
     list_holders,
     outlooks,
     rise,
@@ -146,8 +147,8 @@ def describe(board: Board, halves: Halves, entry: int, expert: int, leaves: int,
         new_share, toll, others = _share_anew(board, halves, entry, joins)
     if leaves != NONE:
         rank = board.held.rank[leaves]
-        toll -= toll_at(board, rank, expert, old_share)
-        if board.demand.calm_columns > 0:
+        toll -= board.toll[leaves]
+        if has_variance(board.demand):
             calm, changed = board.without[leaves, 0], board.without[leaves, 1]
         else:
             calm = changed = board.height[rank, 0] - board.fabric.slowness[rank] * board.load[leaves]

@@ -182,7 +182,8 @@ class Layer:
         def demand() -> Demand:
             whole = self.demand
             factors = whole.factors.reshape(groups, self.experts // groups, -1).sum(1)
-            common = np.square(factors, dtype=np.float64).cumsum(1).T[[whole.calm_columns - 1, -1]].copy()
+            squares = np.square(factors, dtype=np.float64)
+            common = np.array([squares[:, : whole.calm_columns].sum(1), squares.sum(1)])
             own = whole.own.reshape(2, groups, -1).sum(2)
             variance = tuple((common + own).sum(1).tolist())
             return Demand(mean, fixed, factors, whole.calm_columns, common, own, variance, whole.chance)

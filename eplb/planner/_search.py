@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from eplb.planner._board import Board, expected_peak, lay_out, make, new_board, toll_at
+from eplb.planner._board import Board, expected_peak, lay_out, make, new_board
 from eplb.planner._chains import NONE, link_all
 from eplb.planner._halves import Halves, Trade, judge, new_halves, no_move
 from eplb.planner._intrinsics import by_reference
@@ -202,8 +202,8 @@ def _disturb(board: Board, notes: Notes) -> None:
 @part
 def _tolls(board: Board) -> float:
     tolls = 0.0
-    for place, rank in enumerate(board.held.rank):
-        tolls += toll_at(board, rank, board.expert[place], board.share[place])
+    for toll in board.toll:
+        tolls += toll
     return tolls
 
 

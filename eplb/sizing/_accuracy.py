@@ -15,8 +15,8 @@ class ExpectedError(NamedTuple):
 
 
 # A test holds all of these to what `python benchmarks/validate_sizing.py` gives.
-_TOGETHER = ExpectedError(0.11, 0.59, 37)
-_TOGETHER_NAMED = ExpectedError(0.11, 0.79, 37)
+_TOGETHER = ExpectedError(0.1, 0.59, 37)
+_TOGETHER_NAMED = ExpectedError(0.1, 0.79, 37)
 _APART = ExpectedError(0.07, 0.5, 23)
 CHECKED_DEVICES = frozenset({"a100", "a3", "b200", "gb200", "h100", "h20", "h200", "h800"})
 

@@ -1,7 +1,6 @@
 import queue
 import threading
 from dataclasses import replace
-
 from types import SimpleNamespace
 
 import numpy as np

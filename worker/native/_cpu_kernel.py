@@ -17,16 +17,18 @@ from eplb.worker.native._call import TableShape, Tally
 from eplb.worker.native._routing import LANE_PERIOD, LANE_STEP
 
 # Empty arrays, which tell a kernel the type behind an address.
-_KINDS = {torch.int32: np.empty(0, np.int32), torch.int64: np.empty(0, np.int64)}
+_KINDS: dict[torch.dtype, np.ndarray] = {torch.int32: np.empty(0, np.int32), torch.int64: np.empty(0, np.int64)}
 _ABSENT = 0  # an address
 
 
-@intrinsic
-def _pointer(typing_context: Any, address: Any) -> Any:
+def _to_pointer(typing_context: Any, address: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
 
     return types.voidptr(types.int64), build
+
+
+_pointer: Any = intrinsic(_to_pointer)
 
 
 @kernel

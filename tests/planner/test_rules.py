@@ -99,3 +99,18 @@ def test_any_one_loss_is_survived_where_the_slots_hold_every_expert_twice(live, 
 def test_with_fewer_slots_each_spare_one_protects_another_expert():
     layout = Planner(8, 10, survive="rank").plan(skewed(8, sigma=1.5), contiguous_layout(4, 64, 8, 10)).layout
     assert (replica_counts(layout, 64) == 2).sum(1).tolist() == [16] * 4
+
+
+def test_under_split_no_layer_is_worse_for_the_second_search_and_some_are_better():
+    rng = np.random.default_rng(0)
+    load = rng.poisson(rng.lognormal(4, 0.8, (12, 64)) * rng.lognormal(0, 0.4, (8, 12, 64)))
+    start = np.tile((np.arange(16)[:, None] * 4 + np.arange(5)) % 64, (12, 1, 1))
+
+    def peaks(**limit):
+        layout = eplb.Planner(16, 5, dispatch="split", move_cost=0, **limit).plan(load, start).layout
+        tokens = np.array([eplb.split(step, layout).sum(-1) for step in load])
+        return (tokens.max(-1) / tokens.mean(-1)).mean(0)
+
+    # Any limit on moves, however wide, leaves the second search out.
+    gains = peaks(max_moves=10**9) - peaks()
+    assert gains.min() >= 0 < gains.max()

@@ -175,6 +175,15 @@ def test_an_engine_boots_into_a_saved_layout_of_its_own_shape_only(tmp_path):
         on_engine("vllm", print, EPLB_LAYOUT=f"{tmp_path}/short.json")
 
 
+def test_an_engine_starts_although_its_wake_cost_cannot_be_timed(monkeypatch, caplog):
+    def short_of_memory(device):
+        raise torch.OutOfMemoryError("no room")
+
+    monkeypatch.setattr("eplb.integrations.plugin.runtime._balancers.measure_wake_cost", short_of_memory)
+    assert on_engine("vllm", lambda rank: rank.balancers.wake_cost, EPLB_DISPATCH="level") == [0, 0]
+    assert "counts as 0: no room" in caplog.text
+
+
 def test_an_empty_slot_is_in_no_experts_list():
     slots, replicas = replica_slots(np.array([[[-1, -1], [1, 0], [0, 2]]]), 3, width=2)
     assert (slots.tolist(), replicas.tolist()) == ([[[3, 4], [2, -1], [5, -1]]], [[2, 1, 1]])

@@ -37,6 +37,14 @@ class _Balanced:
     away: np.ndarray | None = None  # the layout to return to after a reload
 
 
+def _own_wake_cost(device: torch.device) -> int:
+    try:
+        return measure_wake_cost(device)
+    except RuntimeError as error:  # as when memory is short; it only tunes plans, so the engine must still start
+        log.warning("the cost of waking a replica could not be timed on %s, and counts as 0: %s", device, error)
+        return 0
+
+
 class Balancers:
     """Every rank of the engine makes one when its weights are loaded, and calls it from its forward thread.
 
@@ -69,7 +77,7 @@ class Balancers:
             self._scheduler, self._key = contact
         # On an accelerator, a replica that gets a few tokens costs more to read than it saves. Plans must know that.
         needed = device.type != "cpu" or settings.dispatch == "level"
-        self.wake_cost = agreed_wake_cost(everyone, lambda: measure_wake_cost(device)) if needed else 0
+        self.wake_cost = agreed_wake_cost(everyone, lambda: _own_wake_cost(device)) if needed else 0
 
     def add(self, engine: SlotEngine, group: Any, *, suffix: str = "", nodes: int = 1, groups: int = 1) -> None:
         """Balance `engine` over `group`. `suffix` tells the job from the engine's others, as in "-pp1-draft"."""

@@ -15,7 +15,7 @@ run: .venv/.run
 # Tests start many processes, and each would compile the source anew where Python may not keep bytecode.
 test: .venv/.dev
 	$(BIN)/python -m compileall -q eplb scheduler worker
-	$(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -q -n 2 $(ARGS)
 
 run-vllm: .venv/.dev $(VLLM)
 	$(ISOLATED) $(BIN)/python -m engines.show_vllm

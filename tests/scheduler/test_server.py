@@ -356,8 +356,12 @@ def test_link_survives_its_own_mistakes(daemon, caplog):
 
 
 def test_closed_link_leaves_no_thread_and_frees_its_rank(daemon):
+    def ours():
+        return [t for t in set(threading.enumerate()) - earlier if t.name.startswith(("eplb-link", "eplb-connection"))]
+
+    earlier = set(threading.enumerate())  # of other tests in this process
     assert balances(daemon)
-    eventually(lambda: not any(t.name.startswith(("eplb-link", "eplb-connection")) for t in threading.enumerate()))
+    eventually(lambda: not ours())
     assert not daemon.jobs.runners["default"].seats and list(daemon.server.id_to_obj) == ["0"]
 
 

@@ -60,10 +60,8 @@ def _route(
     if counts_at != _ABSENT:
         _count(kind, ids_at, len(slots), slots.size, experts, counts_at, valid_at)
     out, width = slots.reshape(-1), np.uint64(experts + 2)
-    ids, table = (
-        carray(_pointer(ids_at), len(out), kind.dtype),
-        carray(_pointer(table_at), lanes * (experts + 2), np.int64),
-    )
+    ids = carray(_pointer(ids_at), len(out), kind.dtype)
+    table = carray(_pointer(table_at), lanes * (experts + 2), np.int64)
     opposite = np.uint64(lanes // 2) * width
     for row in range(len(out)):
         expert = np.uint64(ids[row])

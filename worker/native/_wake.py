@@ -61,6 +61,7 @@ def time_experts(layers: Sequence[ExpertParallelLayer]) -> int | None:
         return None
     device = layers[0].dispatcher.state.table.device
     awake, many = min(len(filled) for *_, filled in usable), _many_tokens(device)
+    forms = {(width, dtype) for _, width, dtype, _ in usable}
 
     def seconds(tokens: int, slots: int) -> float:
         rows = {form: torch.full((tokens, form[0]), 0.01, dtype=form[1], device=device) for form in forms}
@@ -71,7 +72,6 @@ def time_experts(layers: Sequence[ExpertParallelLayer]) -> int | None:
         return _seconds(calls, device)
 
     # Differences, so that the cost of a call drops out.
-    forms = {(width, dtype) for _, width, dtype, _ in usable}
     one_awake = seconds(awake, 1)
     per_token = (seconds(awake + many, 1) - one_awake) / many
     return _in_tokens((seconds(awake, awake) - one_awake) / (awake - 1), per_token) if per_token > 0 else None

@@ -1,0 +1,496 @@
+"""Stand-ins for vLLM, SGLang and vllm-ascend on thread ranks, which the real plug-ins take hold of.
+
+Each makes the calls that its engine makes, in the same order. Expert e's weights all equal `scale` times e + 1. A pass
+only notes where it would send tokens and what its slots hold, and `Cluster.wrong_passes` then judges all ranks' notes.
+"""
+
+import contextlib
+import dataclasses
+import enum
+import sys
+import threading
+import time
+from types import ModuleType, SimpleNamespace as Plain
+
+import numpy as np
+import torch
+from thread_ranks import on_ranks, wait_until
+
+from eplb.integrations import sglang, vllm
+from eplb.worker import Balancer, TaskPayload, TaskType
+
+LAYERS, EXPERTS, RANKS, SLOTS = 2, 6, 2, 4
+START = np.tile(np.arange(RANKS * SLOTS) % EXPERTS, (LAYERS, 1)).reshape(LAYERS, RANKS, SLOTS)
+_here = threading.local()
+
+
+def nothing(*_, **__):
+    pass
+
+
+def replica_tables(held, width=RANKS * SLOTS):
+    slots = torch.full((len(held), EXPERTS, width), -1)
+    for layer, expert in np.ndindex(len(held), EXPERTS):
+        found = (held[layer] == expert).nonzero().flatten()
+        slots[layer, expert, : len(found)] = found
+    return slots, (slots >= 0).sum(-1)
+
+
+class Cluster:
+    """`ahead` is how many passes a host may queue before the other has started them, as on a real device."""
+
+    def __init__(self, ahead=0):
+        self.ahead, self.passes, self.ended = ahead, [[] for _ in range(RANKS)], False
+        self._errors, self._barrier = [], threading.Barrier(RANKS, timeout=60)
+
+    def request(self, method, *arguments):
+        """As an engine's front end: it waits for all ranks, and fails if any did."""
+        earlier = len(self._errors)
+        self._barrier.wait()
+        try:
+            method(*arguments)
+        except Exception as error:
+            self._errors.append(error)
+        self._barrier.wait()
+        if len(self._errors) > earlier:
+            raise self._errors[earlier]
+
+    def wrong_passes(self):
+        wrong = []
+        for number, notes in enumerate(zip(*self.passes, strict=False)):
+            held = np.concatenate([weights for _, weights, _ in notes], axis=1)
+            for routes, _, scales in notes:
+                expected = scales[:, None, None] * np.arange(1, EXPERTS + 1)[:, None]
+                reached = held[np.arange(LAYERS)[:, None, None], routes] == expected
+                if not ((reached | (routes < 0)).all() and (routes[..., 0] >= 0).all()):
+                    wrong.append(number)
+        return wrong
+
+
+class Model(torch.nn.Module):
+    """Like some real loaders, its own assumes the first order, and fills only the first rank that holds an expert."""
+
+    num_logical_experts, num_expert_groups = EXPERTS, 1
+
+    def __init__(self, rank):
+        super().__init__()
+        self.start, self.number, self.scales = rank.start_layout, rank.number, np.ones(LAYERS)
+        self.weights = torch.zeros(LAYERS, SLOTS, 1)
+
+    def load_weights(self, scales):
+        for layer, scale in scales.items():
+            if scale is None:
+                raise OSError("the checkpoint is cut short")
+            for slot, expert in enumerate(self.start[layer, self.number]):
+                if expert not in self.start[layer, : self.number]:
+                    self.weights[layer, slot] = scale * (expert + 1)
+            self.scales[layer] = scale
+
+
+class Rank:
+    """What a test does with an engine. `settings` change the engine's configuration."""
+
+    def __init__(self, cluster, group, start_layout=START, **settings):
+        self.cluster, self.group, self.number = cluster, group, group.rank()
+        self.start_layout, self.settings, self.loaded = start_layout, settings, False
+        self.coordinator = Plain(rank_in_group=self.number, world_size=RANKS, cpu_group=group, device_group=group)
+        self.held = torch.tensor(start_layout).flatten(1)
+        self.balancer = None
+        _here.rank = self
+
+    def configured(self, **defaults):
+        return Plain(**{name: self.settings.get(name, value) for name, value in defaults.items()})
+
+    def load(self, model):
+        self.model, self.loaded = model, True
+        model.load_weights(dict.fromkeys(range(LAYERS), 1))
+
+    def compute(self):
+        cluster = self.cluster
+        own, other = cluster.passes[self.number], cluster.passes[1 - self.number]
+        own.append((np.array(self.routes()), self.model.weights[..., 0].numpy().copy(), self.model.scales.copy()))
+        wait_until(lambda: len(other) >= len(own) - cluster.ahead or cluster.ended)
+
+    def end_pass(self, step, stall):
+        """`step` is the engine's call of its balancer, or None if the engine skips it."""
+        time.sleep(stall)
+        if step:
+            step()
+
+    @property
+    def layout(self):
+        return self.balancer._term.migration.live.layout
+
+    def send(self, layout):
+        plan = {"layout": layout, "base_version": self.balancer.status()["version"]}
+        self.balancer.inbox.put(TaskPayload(TaskType.UPDATE_LAYOUT, data=plan))
+
+    def serve_until(self, layout, **options):
+        for _ in range(3000):
+            if np.array_equal(np.sort(self.layout), np.sort(layout)):
+                return self.serve()
+            self.serve(**options)
+        raise AssertionError(self.balancer.status())
+
+    def move_to(self, layout, **options):
+        self.send(layout)
+        self.serve_until(layout, **options)
+
+
+class _VllmLike(Rank):
+    def reload(self, scales):
+        self.cluster.request(self.worker.start_weight_update)
+        self.cluster.request(self.worker.update_weights, scales)
+        self.cluster.request(self.worker.finish_weight_update)
+
+    def sleep(self, level):
+        self.worker.sleep(level=level)
+
+    def shut_down(self):
+        self.worker.shutdown()
+
+    def make_worker(self, module, **attributes):
+        def sleep(level=1):
+            self.wipe_tables()
+            if level == 2:
+                self.model.weights.zero_()
+
+        harmless = "compile_or_warm_up_model start_weight_update finish_weight_update shutdown"
+        methods = dict.fromkeys(harmless.split(), nothing) | {"sleep": sleep, "get_model": lambda: self.model}
+        methods["update_weights"] = lambda scales: self.model.load_weights(scales)
+
+        def start(worker):
+            vars(worker).update(methods | attributes)
+            sys.modules["vllm.v1.worker.worker_base"].WorkerBase.__init__(worker)
+
+        self.worker = type("Worker", (), {"__init__": start, "__module__": module})()
+
+
+class Vllm(_VllmLike):
+    def start(self):
+        self.slots, self.replicas = replica_tables(self.held)
+        self.counts = torch.zeros(self.held.shape, dtype=torch.int32)
+        parallel = self.configured(
+            enable_eplb=True,
+            enable_elastic_ep=False,
+            enable_fault_tolerance=False,
+            tensor_parallel_size=1,
+            data_parallel_size=RANKS,
+            use_sequence_parallel_moe=False,
+            eplb_config=Plain(rebalance=True, window_size=1000),
+        )
+        self.state = Plain(should_record_tensor=torch.tensor(True))
+        self.state.step = lambda is_dummy=False, is_profile=False, log_stats=False: 1 / 0
+        self.runner = Plain(eplb_state=self.state, _dummy_run=self._dummy_run)
+        others = "start_draft_weight_update reset_weights save_sharded_state save_tensorized_model discard"
+        others += " compute_weight_checksums checkpoint_prepare get_draft_model"
+        self.make_worker(
+            "vllm.v1.worker.gpu_worker",
+            **dict.fromkeys(others.split(), nothing),
+            vllm_config=Plain(parallel_config=parallel, **vars(self.configured(lora_config=None))),
+            model_runner=self.runner,
+            load_model=self._load_model,
+            execute_model=lambda scheduler_output: self.compute(),
+            execute_dummy_batch=lambda: self.runner._dummy_run(1),
+            reload_weights=lambda scales: self.model.load_weights(scales),
+        )
+        self.worker.load_model()
+        self.worker.compile_or_warm_up_model()
+
+    def _load_model(self):
+        self.load(sys.modules["vllm.model_executor.model_loader.base_loader"].initialize_model())
+        tables = {"logical_to_physical_map": self.slots, "logical_replica_count": self.replicas}
+        tables |= {"physical_to_logical_map": self.held, "expert_load_pass": self.counts}
+        self.state.model_states = {0: Plain(model=self.model, model_name="tiny", expert_buffer=[], **tables)}
+
+    def build(self):
+        model = Model(self)
+        layer = Plain(moe_config=Plain(is_sequence_parallel=False), do_naive_dispatch_combine=True, router=None)
+        model.moe_layers = self.settings.get("moe_layers", [layer] * LAYERS)
+        model.expert_weights = [[weights] for weights in model.weights]
+        return model
+
+    def _dummy_run(self, tokens):
+        self.compute()
+        self.state.step(True)
+
+    def routes(self):
+        return self.slots.where(torch.arange(RANKS * SLOTS) < self.replicas[..., None], -1).numpy()
+
+    def wipe_tables(self):
+        for table in (self.held, self.slots, self.replicas):
+            table.fill_(5)
+
+    def serve(self, idle=False, step=True, stall=0):
+        if idle:
+            return self.worker.execute_dummy_batch()
+        batch = Plain(total_num_scheduled_tokens=1, scheduled_spec_decode_tokens={}, num_scheduled_tokens={"a": 1})
+        self.worker.execute_model(batch)
+        return self.end_pass(step and self.state.step, stall)
+
+    def reload(self, scales):
+        self.cluster.request(self.worker.reload_weights, scales)
+
+
+class Ascend(_VllmLike):
+    def start(self):
+        first = replica_tables(self.held)[0][..., 0]
+        self.layers = [Plain(log2phy=row.clone()) for row in first]
+        self.updator = Plain(**dict.fromkeys(["shutdown", "warm_up_eplb", "forward_before", "forward_end"], nothing))
+        self.updator.comm_group = self.coordinator
+        config = self.configured(mix_placement=False, eplb_config=self.configured(expert_map_record_path=None))
+        runner = self.configured(dynamic_eplb=True, eplb_pd_thresholds=16, drafter=None, ascend_config=config)
+        runner.eplb_updator, runner.parallel_config = self.updator, Plain(tensor_parallel_size=1)
+        runner.update_eplb_heat_collection_status, runner.eplb_warmup = nothing, self._warm_up_once
+        vllm_config = self.configured(lora_config=None)
+        self.make_worker("vllm_ascend.worker.worker", model_runner=runner, init_device=nothing, vllm_config=vllm_config)
+        self.worker.init_device()
+        self.load(Model(self))
+        self.worker.compile_or_warm_up_model()
+
+    def _warm_up_once(self):
+        maps = np.full((LAYERS, RANKS, EXPERTS), -1)
+        np.put_along_axis(maps, self.start_layout, np.arange(SLOTS), 2)
+        self.updator.adaptor = Plain(
+            moe_layers=self.layers,
+            param_dict={f"{layer}.w": weights for layer, weights in enumerate(self.model.weights)},
+            get_global_expert_map=lambda: torch.tensor(maps),
+            num_local_experts=SLOTS,
+            ep_rank=self.number,
+            buffer_tensor_list=[],
+        )
+        self.worker.model_runner.eplb_warmup = nothing
+        self.updator.warm_up_eplb()
+
+    def routes(self):
+        return torch.stack([layer.log2phy for layer in self.layers])[..., None].numpy()
+
+    def wipe_tables(self):
+        for layer in self.layers:
+            layer.log2phy.fill_(5)
+
+    def serve(self, idle=False, step=True, stall=0):
+        self.worker.model_runner.update_eplb_heat_collection_status(0 if idle else 1)
+        self.updator.forward_before()
+        self.compute()
+        self.end_pass(step and self.updator.forward_end, stall)
+
+
+@dataclasses.dataclass
+class ExpertLocationMetadata:
+    physical_to_logical_map: torch.Tensor
+    physical_to_logical_map_cpu: torch.Tensor
+    logical_to_all_physical_map: torch.Tensor
+    logical_to_all_physical_map_cpu: torch.Tensor
+    logical_to_all_physical_map_num_valid: torch.Tensor
+    ep_size: int
+    logical_to_rank_dispatch_physical_map: torch.Tensor
+    _mega_gate_maps: dict
+
+    num_logical_experts = EXPERTS
+
+    def _refresh_mega_gate_maps(self):
+        self._mega_gate_maps["static"].copy_(self.logical_to_rank_dispatch_physical_map)
+
+
+class TopKOutputFormat(enum.Enum):
+    STANDARD, BYPASSED = range(2)
+
+
+class Sglang(Rank):
+    """Rows 0 and 2 of its tables are dense layers. It routes by a cached copy of a table, as MegaGate does."""
+
+    rows = (1, 3)
+
+    def start(self):
+        self.held = self.held.repeat_interleave(2, 0)
+        slots, replicas = replica_tables(self.held)
+        first = slots[..., 0].clone()
+        tables = self.held, self.held.clone(), slots, slots.clone(), replicas, RANKS, first, {"static": first.int()}
+        self.metadata = self.settings.get("metadata", ExpertLocationMetadata)(*tables)
+        self.counts = torch.zeros(self.held.shape, dtype=torch.int32)
+        self.recorder = Plain(recording=True, _single_pass_gatherers={"primary": Plain(_data=self.counts)})
+        self.recorder._accumulator = Plain(_global_physical_count_of_buffered_step=None, reset=nothing)
+        self.recorder.start_record = self.recorder.stop_record = self.recorder.dump_record = nothing
+        self.moe = self.configured(
+            enable_eplb=True,
+            elastic_ep_backend=None,
+            ep_dispatch_algorithm="static",
+            expert_distribution_recorder_mode="stat",
+            expert_distribution_recorder_buffer_size=8,
+            moe_a2a_backend="deepep",
+        )
+        self.parallel = self.configured(
+            moe_ep_size=RANKS, tp_size=RANKS, nnodes=1, pp_size=1, dp_size=1, attn_dp_size=1, dp_rank=0
+        )
+        self.parallel.moe_ep_rank, self.parallel.moe_ep_group = self.number, self.coordinator
+        others = "update_weights_from_ipc end_weight_update begin_weight_update update_weights_from_tensor"
+        others += " update_weights_from_distributed check_weights save_sharded_model save_remote_model"
+        self.manager = Plain(**dict.fromkeys([*others.split(), "release_host_resources"], nothing))
+        self.manager.update_weights_from_disk = lambda scales: self.model.load_weights(scales)
+        self.manager.release_memory_occupation = self._release_memory
+        self.runner = sys.modules["sglang.srt.model_executor.model_runner"].ModelRunner()
+        vars(self.runner).update(is_draft_worker=False, model_config=None, forward=self._forward)
+        self.runner.eplb_manager = Plain(on_forward_pass_end=lambda: 1 / 0)
+        self.runner.initialize()
+
+    def build(self):
+        model = Model(self)
+        model.topk_config = self.configured(output_format=TopKOutputFormat.STANDARD)
+        model.quant_method = self.configured(block_quant=False)
+        model.routed_experts_weights_of_layer = {row: [model.weights[i]] for i, row in enumerate(self.rows)}
+        return model
+
+    def _initialize(self):
+        self.load(sys.modules["sglang.srt.model_loader.loader"]._initialize_model())
+        self.runner.model = self.model
+
+    def _forward(self, forward_batch):
+        self.compute()
+        self.end_pass(forward_batch.step and self.runner.eplb_manager.on_forward_pass_end, forward_batch.stall)
+
+    def _release_memory(self, level):
+        for table in (self.metadata.logical_to_rank_dispatch_physical_map, self.metadata._mega_gate_maps["static"]):
+            table[list(self.rows)] = 5
+        if level == 2:
+            self.model.weights.zero_()
+
+    def routes(self):
+        table = self.metadata._mega_gate_maps["static"] if self.settings.get("mega_gate") else None
+        table = self.metadata.logical_to_rank_dispatch_physical_map if table is None else table
+        return table[list(self.rows), :, None].numpy()
+
+    def serve(self, idle=False, step=True, stall=0):
+        mode = Plain(is_extend_without_speculative=bool)
+        rids = None if idle else ["a request"]
+        self.runner.forward(Plain(rids=rids, is_extend_in_batch=False, forward_mode=mode, step=step, stall=stall))
+
+    def reload(self, scales):
+        self.cluster.request(self.manager.update_weights_from_disk, scales)
+
+    def sleep(self, level):
+        self.manager.release_memory_occupation(level)
+
+    def shut_down(self):
+        self.manager.release_host_resources()
+
+
+class _OfThisRank:
+    """In place of a class that each of a real engine's processes has to itself."""
+
+    def __getattr__(self, name):
+        return getattr(_here.rank.manager, name)
+
+    def __setattr__(self, name, value):
+        setattr(_here.rank.manager, name, value)
+
+
+def _modules():
+    def their_routing(
+        topk_ids, expert_load_view, logical_to_physical_map, logical_replica_count, record_enabled, num_unpadded_tokens
+    ): ...
+
+    class ServerArgs(Plain):
+        def resolve_once(self): ...
+
+    class Gatherer:
+        init_new = staticmethod(nothing)
+
+    alone = Plain(rank_in_group=0, world_size=1)
+    groups = {"get_ep_group": lambda: _here.rank.coordinator, "get_pp_group": lambda: alone}
+    return {
+        "vllm.v1.worker.worker_base": {"WorkerBase": type("WorkerBase", (), {"__init__": nothing})},
+        "vllm.distributed.parallel_state": groups | {"get_tp_group": lambda: alone, "get_node_count": lambda: 1},
+        "vllm.model_executor.layers.fused_moe.router.base_router": {"eplb_map_to_physical_and_record": their_routing},
+        "vllm.model_executor.model_loader.base_loader": {"initialize_model": lambda: _here.rank.build()},
+        "vllm.model_executor.models.interfaces": {
+            "get_mixture_of_experts_model": lambda model: model if model.moe_layers else None
+        },
+        "vllm.utils.network_utils": {"get_ip": None},
+        "vllm_ascend.eplb.core.policy.policy_abstract": {"EplbPolicy": object},
+        "vllm_ascend.eplb.core.policy.policy_factory": {"PolicyFactory": object},
+        "sglang.srt.constants": {"HEALTH_CHECK_RID_PREFIX": "HEALTH"},
+        "sglang.srt.distributed.bootstrap": {"_prewarm_eplb_p2p": nothing},
+        "sglang.srt.eplb.expert_distribution": {
+            "get_global_expert_distribution_recorder": lambda: _here.rank.recorder,
+            "should_record_forward_pass": lambda batch: True,
+            "_SinglePassGatherer": Gatherer,
+        },
+        "sglang.srt.eplb.expert_location": {
+            "get_global_expert_location_metadata": lambda: _here.rank.metadata,
+            "ModelConfigForExpertLocation": Plain(from_model_config=lambda _: Plain(num_groups=None)),
+        },
+        "sglang.srt.layers.moe.utils": {
+            "should_use_flashinfer_cutlass_moe_fp4_allgather": lambda: _here.rank.settings.get("fp4_allgather"),
+            "get_moe_runner_backend": lambda: Plain(value=_here.rank.settings.get("kernel", "triton")),
+        },
+        "sglang.srt.managers.scheduler": {"Scheduler": _OfThisRank()},
+        "sglang.srt.managers.scheduler_components.weight_updater": {"SchedulerWeightUpdaterManager": _OfThisRank()},
+        "sglang.srt.model_executor.model_runner": {
+            "ModelRunner": type("ModelRunner", (), {"initialize": lambda _: _here.rank._initialize()})
+        },
+        "sglang.srt.model_loader.loader": {"_initialize_model": lambda: _here.rank.build()},
+        "sglang.srt.runtime_context": {
+            "get_exec": lambda: Plain(moe=_here.rank.moe),
+            "get_parallel": lambda: _here.rank.parallel,
+            "get_serving": lambda: Plain(skip_server_warmup=True),
+            "get_disagg": lambda: _here.rank.configured(enable_pdmux=False),
+        },
+        "sglang.srt.server_args": {"ServerArgs": ServerArgs},
+    }
+
+
+@contextlib.contextmanager
+def installed(patch):
+    """The stand-ins as the engines' modules, with the runtime plug-ins registered."""
+    modules = {}
+    for name, members in _modules().items():
+        parts = name.split(".")
+        for length in range(1, len(parts) + 1):
+            module = modules.setdefault(".".join(parts[:length]), ModuleType(".".join(parts[:length])))
+            if length > 1:
+                setattr(modules[".".join(parts[: length - 1])], parts[length - 1], module)
+        vars(modules[name]).update(members)
+    for name, module in modules.items():
+        patch.setitem(sys.modules, name, module)
+    start = Balancer.__init__
+
+    def noting(balancer, *arguments):
+        start(balancer, *arguments)
+        _here.rank.balancer = balancer
+
+    patch.setattr(Balancer, "__init__", noting)
+    patch.setenv("EPLB_PLUGIN", "runtime")
+    before = set(sys.modules)
+    try:
+        vllm.register(), sglang.register()
+        yield
+    finally:
+        # They have imported the stand-ins by name.
+        for name in set(sys.modules) - before:
+            if name.startswith(("eplb.integrations.vllm", "eplb.integrations.sglang")):
+                del sys.modules[name]
+
+
+ENGINES = {"vllm": Vllm, "sglang": Sglang, "vllm-ascend": Ascend}
+
+
+def on_engine(engine, body, ahead=0, **settings):
+    """Run `body(rank)` on each rank of a started engine, and check every pass. Returns the results by rank."""
+    cluster = Cluster(ahead)
+
+    def run(group):
+        rank = ENGINES[engine](cluster, group, **settings)
+        try:
+            rank.start()
+            result = body(rank)
+            group.barrier().wait()
+            return result
+        finally:
+            cluster.ended = True
+            if rank.balancer:
+                rank.shut_down()
+
+    results = on_ranks(RANKS, run)
+    assert not cluster.wrong_passes()
+    return results

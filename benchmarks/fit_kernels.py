@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow.parquet as parquet
 from scipy.optimize import least_squares
 
-from eplb.core import Bits
+from eplb.models import Bits
 from eplb.sizing import _kernels as kernels
 from eplb.sizing._device import read_device
 from eplb.sizing._network import Group

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import yaml
 
-from eplb.core._config import ModelConfig
-from eplb.core._model import model_of, read_model
+from eplb.models._config import ModelConfig
+from eplb.models._model import model_of, read_model
 from eplb.sizing import _imbalance
 from eplb.sizing._device import read_device
 from eplb.sizing._engine import ENGINES

@@ -20,12 +20,11 @@ import eplb
 from eplb.core import interleaved_layout
 from eplb.planner import warm_up
 from eplb.scheduler._job import Job
-from eplb.wire import TaskType
-from eplb.worker import attach
+from eplb.wire import ShiftRequest, WindowReport
+from eplb.worker import Migration, attach
+from eplb.worker._counts import CountWindows, Identity, Reporter
 from eplb.worker._device import Device
-from eplb.worker.agree import Migration
-from eplb.worker.move import DEFAULT_STAGING_BYTES
-from eplb.worker.record import CountWindows, Identity, Reporter
+from eplb.worker._staging import DEFAULT_STAGING_BYTES
 
 INTERVAL = inspect.signature(attach).parameters["interval"].default
 POOL = 512  # single ranks' steps drawn for each load; every step takes some of them at random
@@ -33,7 +32,7 @@ SETTLED = 2 * INTERVAL  # the steps before the next shift, on which the settled 
 
 
 class Engine:
-    mode, dispatch, can_drain = "a2a", "even", False
+    mode, dispatch, can_drain, wake_cost = "a2a", "even", False, 0.0
 
     def __init__(self, layout, experts):
         self.start_layout, self.num_experts, self.counts = layout, experts, None
@@ -100,7 +99,8 @@ class Replay:
             blocks.append(reporter.windows.end_step(True))
         self._migrate()
         if blocks[0]:
-            self._schedule([{"window": block, "live": self.migration.live} for block in blocks])
+            live = self.migration.live
+            self._schedule([each.after_block(block, live) for each, block in zip(self.reporters, blocks, strict=True)])
         self.record.moves.append(self.mover.moves)
         self.record.plans.append(self.migration.live.plans_committed)
         self.record.reports.append(self.reports / len(self.engines))
@@ -108,33 +108,32 @@ class Replay:
     def _migrate(self):
         # A plan is staged from the first step that begins after it has arrived.
         while self.on_its_way and self.on_its_way[0][0] < self.steps:
-            data = self.on_its_way.pop(0)[1]
-            self.migration.propose(data["base_version"], data["layout"])
+            plan = self.on_its_way.pop(0)[1]
+            self.migration.propose(plan.base_version, plan.layout)
         self.migration.advance()
         self.mover.busy_seconds = max(self.mover.busy_seconds - self.step_seconds, 0.0)
         commit, readiness = self.migration.offer(self.steps)
         if commit and not self.mover.busy_seconds and self.migration.freeze(commit, readiness):
             self.migration.settle(readiness, self.steps)
 
-    def _schedule(self, instructions):
+    def _schedule(self, reports):
         now, spent = self.steps * self.step_seconds, 0.0
-        while instructions:
-            live = self.migration.live
-            reports = [reporter.answer(data, live) for reporter, data in zip(self.reporters, instructions, strict=True)]
-            began, instructions = time.thread_time(), []
+        while reports:
+            began = time.thread_time()
             for report in reports:
-                if report and (self.early or not report.part):
-                    changes = {"shifted": report.shifted and self.early, "pending_plan": self.migration.pending_plan}
-                    self.job.receive(report.rank, replace(report, step_seconds=self.step_seconds, **changes), now)
+                whole = isinstance(report, WindowReport)
+                if report and (self.early or whole):
+                    changes = {"shifted": report.shifted and self.early} if whole else {}
+                    changes |= {"step_seconds": self.step_seconds, "pending_plan": self.migration.pending_plan}
+                    self.job.receive(report.rank, replace(report, **changes), now)
                     self.reports += 1
-            self.job.decide(now)
+            instructions, reports = self.job.decide(now), []
             spent += time.thread_time() - began
-            while self.job.outbox:
-                payload = self.job.outbox.pop(0)
-                if payload.task_type is TaskType.PROFILE:
-                    instructions = [payload.data] * len(self.reporters)
+            for instruction in instructions:
+                if isinstance(instruction, ShiftRequest):
+                    reports = [reporter.on_request(instruction) for reporter in self.reporters]
                 else:
-                    self.on_its_way.append((self.steps + math.ceil(spent / self.step_seconds), payload.data))
+                    self.on_its_way.append((self.steps + math.ceil(spent / self.step_seconds), instruction))
 
 
 def made_up_loads(count, layers=58, experts=256):

@@ -19,8 +19,7 @@ import psutil
 from eplb.core._layout import contiguous_layout, slots_per_rank
 from eplb.scheduler import start_scheduler
 from eplb.wire._client import ScheduleManager
-from eplb.wire._codec import encode, preencode
-from eplb.wire._protocol import Report
+from eplb.wire._messages import WindowReport, encode, preencode
 
 
 def measure(ranks: int, layers: int, experts: int, rounds: int) -> dict[str, float]:
@@ -29,6 +28,14 @@ def measure(ranks: int, layers: int, experts: int, rounds: int) -> dict[str, flo
     # 128 tokens with top-8 on each rank in each step, and 8 of a window's 64 steps as samples.
     rates = rng.dirichlet(np.full(experts, 2.0), layers) * 128 * 8
     samples, total = rng.poisson(rates, (8, layers, experts)).astype("u2"), rng.poisson(64 * rates).astype("u2")
+    none = np.zeros(0, np.int64)
+    counts = {"steps": 64, "end": 64, "total": total, "samples": samples, "sample_steps": np.arange(0, 64, 8)}
+    counts |= {
+        "step_tokens": np.full(64, rates.sum()),
+        "step_phases": np.zeros(64, "u1"),
+        "rare": none,
+        "rare_steps": none,
+    }
     arrivals: queue.SimpleQueue[float] = queue.SimpleQueue()
 
     def receive(instructions):
@@ -44,7 +51,7 @@ def measure(ranks: int, layers: int, experts: int, rounds: int) -> dict[str, flo
             threading.Thread(target=receive, args=(manager.get_instruction_queues(rank),), daemon=True).start()
         for window in range(rounds + 1):
             # A new version with the old layout, so that every round needs a whole plan.
-            report = Report(0, 1, window, 64, total, samples, layout, version=window)
+            report = WindowReport(rank=0, instance=1, window=window, layout=layout, version=window, **counts)
             # Real ranks encode at the same time on their own cores.
             messages = [preencode(replace(report, rank=rank)) for rank in range(ranks)]
             began = time.perf_counter()

@@ -6,10 +6,10 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from eplb.core import EplbError, LayoutError, balance
+from eplb.core import EplbError, LayoutError
 
 if TYPE_CHECKING:
-    from eplb.planner import Plan, Planner, rebalance_experts, split
+    from eplb.planner import Plan, Planner, balance, rebalance_experts, split
 
 __all__ = ["EplbError", "LayoutError", "Plan", "Planner", "balance", "rebalance_experts", "split"]
 

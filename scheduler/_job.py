@@ -1,29 +1,133 @@
-"""One job's state machine: reports and commands in, plans out. It has no socket, file, thread or clock."""
+"""One job's state machine: reports and commands in, instructions out. It has no socket, file, thread or clock."""
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
+from copy import copy
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-import eplb
-from eplb.core import EplbError, InvalidArgumentError, ProtocolError, SchedulerError, arrivals
-from eplb.scheduler._courier import Verdict
-from eplb.scheduler._decider import Decider
-from eplb.scheduler._options import Options, rank_list
-from eplb.scheduler._roster import Roster, printable
-from eplb.scheduler._state import Decision, JobState
-from eplb.scheduler._windows import Window, name_ranks
-from eplb.scheduler._wishes import Wishes, drain_obstacle
-from eplb.wire import Fault, Report, TaskPayload, check_report
+from eplb.core import EplbError, InvalidArgumentError, ProtocolError, SchedulerError, arrivals, keep_slots, used_slots
+from eplb.planner import Planner
+from eplb.wire import (
+    Fault,
+    Instruction,
+    LayoutUpdate,
+    LoadReport,
+    Report,
+    ShiftRequest,
+    WindowReport,
+    check_report,
+    plan_id,
+)
+
+from ._operator_state import OperatorState, drain_obstacle, is_ready
+from ._options import Options, rank_list
+from ._pricing import Backoff, Proposal, Proposer, Scorer, Situation, unit_seconds
+from ._ranks import RankSpeeds, Roster, printable
+from ._windows import LargeSteps, Traffic, Window, WindowKey, Windows, name_ranks
 
 log = logging.getLogger("eplb.scheduler")
 
+DECISIONS = (
+    *("planned", "resent", "moving", "no_gain", "no_payback", "on_trial"),
+    *("shifting", "paused", "observing", "idle", "error"),
+)
+# Reports that left before a plan arrived do not show it. Until both have passed it is sent again, not replaced.
+_IN_FLIGHT_WINDOWS = 2
+_IN_FLIGHT_SECONDS = 0.5
+_MOST_IN_FLIGHT_SECONDS = 60.0
+_SHIFT_QUORUM = 0.25  # of the ranks; one rank's tokens change whenever its requests do
+_LARGE_FALL = 0.03  # in balance
+_LEAST_STEP = 0.5  # of the usual step's time; a shift in smaller ones says little about where the time goes
+
+Verdict = tuple[str, str]  # one of DECISIONS, and the reason
+
+
+class Decision(NamedTuple):
+    kind: str
+    reason: str
+    time: float
+
+
+class _SentPlan(NamedTuple):
+    update: LayoutUpdate
+    id: int
+    windows: int  # complete ones, when it was made
+    time: float
+    seconds: float  # for which it is not replaced
+
+
+@dataclass
+class GroupState:
+    """What has been learnt of one group of ranks. It starts afresh at a restart or a regroup."""
+
+    backoff: Backoff = field(default_factory=Backoff)
+    proposal: Proposal | None = None  # the newest, sent or not
+    sent: _SentPlan | None = None
+    waiting: tuple[int, float] | None = None  # the version that a plan is to leave, and since when
+    stalled_seconds: float = 0.0  # for which windows have come and a plan has not advanced
+    rank_speeds: tuple[float, ...] = ()  # 1 is normal; nothing unless some rank was found slow
+
+    # Of shifts in traffic.
+    usual: Traffic | None = None  # what was last planned for
+    held_back: Window | None = None  # it ends in a shift, so that a plan for it would fit neither side
+    asked: WindowKey | None = None
+    followed: WindowKey | None = None
+
+    # Of the last window with tokens.
+    balance_observed: float | None = None  # each step counts by its time
+    balance_by_phase: dict[str, float] = field(default_factory=dict)
+    time_by_phase: dict[str, float] = field(default_factory=dict)  # shares of the experts' time
+    rank_loads: tuple[float, ...] = ()  # over the mean of the ranks that hold experts
+    saved_share: float | None = None  # of the experts' time under the first layout seen
+
+
+@dataclass
+class JobState:
+    """Only its `Job` writes it, on the job's own thread. Every other thread reads a snapshot."""
+
+    name: str
+    options: Options
+    roster: Roster
+    orders: OperatorState
+    windows: Windows = field(default_factory=Windows)
+    window: Window | None = None  # the newest usable one
+    group: GroupState = field(default_factory=GroupState)
+    decision: Decision | None = None
+    decisions: Counter[str] = field(default_factory=Counter)
+
+    # Of one start of the engine.
+    departed_moves: int = 0  # to ranks that have left the group, like departed_bytes
+    departed_bytes: int = 0
+    seconds_saved: float | None = None  # of the experts' time, against the first layout seen
+    saved_is_estimate: bool = False  # taken from the step time, since the engine does not time its experts
+
+    @property
+    def split(self) -> str:
+        """Which ranks are known to serve different layouts, or nothing."""
+        last = self.windows.last
+        return last.problem if last and last.split else self.roster.split()
+
+    def usable_window(self, to_move: bool = False) -> Window:
+        if to_move and self.options.observe_only:
+            raise SchedulerError("this scheduler only observes. Restart it without --observe-only to move experts.")
+        if self.window is None:
+            raise SchedulerError(f"the ranks of job {self.name} have not all reported a window yet. See `eplb status`.")
+        return self.window
+
+    def snapshot(self) -> "JobState":
+        """A copy whose figures no later event changes. Arrays are shared, since none is written twice."""
+        group = replace(self.group, backoff=copy(self.group.backoff))
+        roster, windows = self.roster.snapshot(), copy(self.windows)
+        return replace(self, roster=roster, windows=windows, group=group, decisions=self.decisions.copy())
+
 
 class Job:
-    """Call `receive` for each upload and then `decide`; whatever lands in `outbox` goes to every rank."""
+    """Call `receive` for each upload, or a command, and then `decide`."""
 
     def __init__(
         self,
@@ -32,17 +136,13 @@ class Job:
         *,
         warm_start: np.ndarray | None = None,
         make_planner: Callable[..., Any] | None = None,
-        wishes: Wishes | None = None,
+        orders: OperatorState | None = None,
     ) -> None:
         self.name, self.options = name, options or Options()
-        roster = Roster(name, self.options.silent_seconds)
-        self.state = JobState(
-            name, self.options.observe_only, roster, wishes or Wishes(drained=self.options.down_ranks)
-        )
-        self.outbox: list[TaskPayload] = []
-        self._warm_start = warm_start
-        self._make_planner = make_planner or eplb.Planner
-        self._decider: Decider | None = None
+        orders = orders or OperatorState(drained=self.options.down_ranks)
+        self.state = JobState(name, self.options, Roster(name, self.options.silent_seconds), orders)
+        self._warm_start, self._make_planner = warm_start, make_planner or Planner
+        self._to_send: list[Instruction] = []
         self._decided: tuple[Window | None, Window | None] = (None, None)
         self._troubled, self._logged = False, ""
 
@@ -55,15 +155,14 @@ class Job:
             if not isinstance(message.rank, int | np.integer) or message.rank != rank:
                 raise ProtocolError(f"it claims to be from rank {message.rank!r:.20}")
             if isinstance(message, Fault):
-                self.state.roster.fail(rank, message.reason)
-                return
+                return self.state.roster.fail(rank, message.reason)
             check_report(message)
-            self.options.check_shape(message)
+            if isinstance(message, LoadReport):
+                _check_shape(message, self.options)
+                self.state.windows.add(message)
         except ProtocolError as error:
-            self.state.roster.refuse(rank, str(error))
-            return
-        self.state.roster.accept(message, now)
-        self.state.windows.add(message, now)
+            return self.state.roster.refuse(rank, str(error))
+        return self.state.roster.accept(message, now)
 
     def review(self, now: float) -> None:
         """Log what keeps the job from balancing. Ranks that have all left, or not yet reported, are no trouble."""
@@ -75,8 +174,8 @@ class Job:
             log.warning("job %s: balancing waits and the layout stays: %s", self.name, lasting)
         self._troubled, self._logged = bool(trouble), lasting
 
-    def decide(self, now: float) -> None:
-        """Act on the newest complete window, once. Older ones that came meanwhile are skipped."""
+    def decide(self, now: float) -> list[Instruction]:
+        """Act once on the newest complete window, and skip older ones. Returns what is to go to every rank."""
         windows = self.state.windows
         decided, self._decided = self._decided, (windows.last, windows.last_part)
         for window in self._decided:
@@ -88,25 +187,29 @@ class Job:
                 verdict = self._give_up_window(error)
             if verdict:
                 self._note(*verdict, now)
-        if self._decider and not self.state.paused:
-            self._decider.shifts.ask_the_others(windows)
+        for key, part in windows.parts.items() if self.state.window and not self.state.orders.paused else ():
+            if key.is_shift and len(part.reports) >= _SHIFT_QUORUM * part.ranks:
+                self._ask_for_shift(key)
+        instructions, self._to_send = self._to_send, []
+        return instructions
 
     def _choose(self, window: Window, now: float) -> Verdict | None:
         if window.problem:
             return "error", window.problem
-        decider = self._decider if self._decider and self._decider.group.reported(window) else None
-        if window.part == "shift":
-            return decider.react(window, now) if decider else None
-        previous, self.state.window = self.state.window, window
-        if decider is None:
-            decider = self._meet_group(window, previous)
-            if problem := decider.take_up_wishes(window, self._warm_start):
+        previous = self.state.window
+        known = previous is not None and _group_of(previous) == _group_of(window)
+        if window.key.is_shift:
+            return self._react_to_shift(window, now) if known else None
+        self.state.window = window
+        if not known:
+            self._meet_group(window, previous)
+            if problem := self._fit_orders(window):
                 return "error", problem
-        verdict = decider.choose(window, now)
-        self.state.stalled_seconds = decider.courier.stalled_seconds(window, verdict[0], now)
+        verdict = self._judge(window, now)
+        self._time_stall(window, verdict[0], now)
         return verdict
 
-    def _meet_group(self, window: Window, previous: Window | None) -> Decider:
+    def _meet_group(self, window: Window, previous: Window | None) -> None:
         state = self.state
         if previous and previous.instance == window.instance:
             members = set(window.members)
@@ -115,18 +218,216 @@ class Job:
             state.departed_bytes += sum(report.bytes_moved for report in departed)
             log.info("job %s: regrouped from %d to %d ranks", self.name, previous.ranks, window.ranks)
         else:
-            state.forget_engine()
-        state.forget_group()
-        state.regroups, state.dispatch = window.key.epoch, self.options.planner.get("dispatch", window.first.dispatch)
-        self._decider = Decider(state, window, self.options, self.outbox, self._make_planner)
-        return self._decider
+            state.departed_moves, state.departed_bytes, state.seconds_saved, state.saved_is_estimate = 0, 0, None, False
+        state.group, self._first, self._unbalanced = GroupState(), window, window.layout
+        self._traffic = window.traffic  # the newest that had tokens, as plans are made for it
+        self._speeds, self._large_steps = RankSpeeds(window.ranks), LargeSteps()
+        self._made_proposer: Proposer | None = None
+
+    def _fit_orders(self, window: Window) -> str:
+        """Fit the operator's orders to these ranks. Returns what had to be dropped, and why."""
+        state, problems = self.state, []
+        state.orders = state.orders.for_ranks_of(window)
+        if obstacle := drain_obstacle(window, state.orders.drained):
+            problems.append(f"gave up draining {name_ranks(list(state.orders.drained))}: {obstacle}")
+            state.orders = replace(state.orders, drained=window.empty_ranks)
+        # Ranks past version 0 were balanced while this scheduler was away, on newer traffic than the file's.
+        if self._warm_start is not None and not (window.version or window.key.epoch or self.options.observe_only):
+            if misfit := _misfit(self._warm_start, window):
+                problems.append(f"skipped the warm start: {misfit}")
+            elif state.orders.goal is None:
+                state.orders = state.orders.aiming_at(self._warm_start, "the warm start")
+        return "; ".join(problems)
+
+    @property
+    def _proposer(self) -> Proposer:
+        self._made_proposer = self._made_proposer or Proposer(self._first, self.options, self._make_planner)
+        return self._made_proposer
+
+    @property
+    def _scorer(self) -> Scorer:
+        """An operator's options win over what the ranks say."""
+        given, report = self.options.planner, self._first.first
+        speeds = given.get("rank_speed", self.state.group.rank_speeds or None)
+        if speeds is not None and len(speeds) != self._first.ranks:
+            raise EplbError(f"rank_speed has {len(speeds)} values for {self._first.ranks} ranks. Correct or drop it.")
+        relative = None if speeds is None else tuple(np.divide(speeds, max(speeds)).tolist())
+        dispatch, wake_cost = given.get("dispatch", report.dispatch), given.get("wake_cost", report.wake_cost)
+        return Scorer(dispatch, report.nodes, wake_cost, relative)
+
+    def _situation(self, window: Window) -> Situation:
+        return Situation(window, self._traffic, self._scorer, self.state.orders.drained)
+
+    def _judge(self, window: Window, now: float) -> Verdict:
+        group = self.state.group
+        # After a shift within this window has been acted on, its earlier steps would only lead back.
+        outdated = group.followed is not None and window.key.window == group.followed.window
+        if window.busy:
+            self._observe(window)
+            if not outdated:
+                self._traffic = self._large_steps.spread(window.traffic)
+                group.backoff.observe(self._traffic, window.layout, self._scorer)
+        if self._has_stopped_rank():
+            return "error", self.state.roster.trouble(now)
+        if verdict := self._pursue_goal(window, now) or self._follow_up(window, now):
+            return verdict
+        if self.state.orders.paused:
+            return "paused", "paused by an operator; `eplb resume` continues"
+        if not window.busy:
+            return "idle", "no tokens in this window"
+        if outdated or self._holds_back(window):
+            return "shifting", "traffic shifted within this window, so only the steps after the shift count"
+        return self._weigh(window, now)
+
+    def _has_stopped_rank(self) -> bool:
+        return any(rank.fault for rank in self.state.roster.ranks.values() if rank.connected)
+
+    def _observe(self, window: Window) -> None:
+        """Show a window that has tokens in the job's figures."""
+        state, group = self.state, self.state.group
+        if window.whole and "rank_speed" not in self.options.planner:
+            self._observe_speeds(window)
+        live = self._scorer.score(window.traffic, window.layout)
+        group.balance_observed, (group.balance_by_phase, group.time_by_phase) = live.balance, live.by_phase()
+        mean = live.rank_work.sum() / (window.ranks - len(window.empty_ranks))
+        group.rank_loads = tuple((live.rank_work / mean).tolist())
+        if not window.whole:  # its steps come again with the whole window
+            return
+        # A drain changes how many slots there are, which is not balancing's doing.
+        if not np.array_equal(self._unbalanced < 0, window.layout < 0):
+            self._unbalanced = window.layout
+        unbalanced = self._scorer.score(window.traffic, self._unbalanced).time
+        group.saved_share = 1 - live.time / unbalanced
+        if unit := unit_seconds(window, live):
+            state.seconds_saved = (state.seconds_saved or 0.0) + unit * (unbalanced - live.time)
+            state.saved_is_estimate = not window.usual("token_seconds")
+
+    def _observe_speeds(self, window: Window) -> None:
+        self._speeds.observe(window)
+        group, speeds = self.state.group, self._speeds.speeds
+        before, after = (np.flatnonzero(np.less(each, 1)).tolist() for each in (group.rank_speeds, speeds))
+        if after != before:
+            news = f"planning for less work on {name_ranks(after)}, being slow" if after else "no rank is slow any more"
+            log.warning("job %s: %s", self.name, news)
+        group.rank_speeds = speeds
+
+    def _holds_back(self, window: Window) -> bool:
+        """Whether `window` ends in a shift. If so, the ranks are asked for its last steps."""
+        group = self.state.group
+        shifted = sum(isinstance(each, WindowReport) and each.shifted for each in window.reports.values())
+        # Never twice in a row, so that restless traffic is still planned for.
+        holds = shifted >= _SHIFT_QUORUM * window.ranks and bool(group.usual) and not group.held_back
+        group.held_back = window if holds else None
+        if holds:
+            self._ask_for_shift(window.key)
+        return holds
+
+    def _ask_for_shift(self, key: WindowKey) -> None:
+        asked = self.state.group.asked
+        if asked is None or key.moment > asked.moment or key.instance != asked.instance:
+            self.state.group.asked = key
+            self._to_send.append(ShiftRequest(key.number, key.end))
+
+    def _react_to_shift(self, part: Window, now: float) -> Verdict | None:
+        """Decide on the steps just after a shift, if the live layout fits them much worse than those before."""
+        group, orders = self.state.group, self.state.orders
+        if orders.paused or orders.goal is not None or self._has_stopped_rank() or part.pending_plans != {0}:
+            return None
+        if group.usual and part.busy:
+            before, after = (self._scorer.score(traffic, part.layout) for traffic in (group.usual, part.traffic))
+            matters = after.time_per_step >= _LEAST_STEP * before.time_per_step
+            if matters and before.balance - after.balance >= _LARGE_FALL:
+                group.followed, group.held_back, self._traffic = part.key, None, part.traffic
+                kind, reason = self._follow_up(part, now) or self._weigh(part, now)
+                return kind, f"traffic shifted: {reason}"
+        held = group.held_back
+        return self._weigh(held, now) if held and held.key.moment == part.key.moment else None
+
+    def _pursue_goal(self, window: Window, now: float) -> Verdict | None:
+        """Send the ranks towards what an operator asked for, whatever it gains or costs."""
+        state, orders = self.state, self.state.orders
+        if self.options.observe_only:
+            return None
+        # No goal may refill a drained rank, and a drain that the ranks do not show yet becomes a goal.
+        wanted = window.layout if orders.goal is None else orders.goal
+        if not is_ready(wanted, window, orders.drained):
+            ready = self._proposer.make_ready(self._situation(window), wanted, improve=orders.goal is None)
+            name = f"a layout without {name_ranks(list(orders.drained))}" if orders.drained else "a layout on all ranks"
+            state.orders = orders = orders.aiming_at(ready, orders.goal_name or name)
+        if orders.goal is None:
+            return None
+        if np.array_equal(np.sort(orders.goal), np.sort(window.layout)):
+            # A plan in flight may still take the ranks away from it, so a paused job keeps its goal.
+            state.orders = orders if orders.paused else orders.aiming_at(None)
+            return None
+        if not (state.group.sent and window.pending_plans == {state.group.sent.id}):
+            self._send(window, keep_slots(window.layout, orders.goal), now)
+        return "moving", f"{arrivals(window.layout, orders.goal).sum()} moves left to reach {orders.goal_name}"
+
+    def _weigh(self, window: Window, now: float) -> Verdict:
+        group, limit = self.state.group, self.options.payback_steps
+        group.usual = self._traffic
+        proposal = group.proposal = self._proposer.propose(self._situation(window))
+        if not proposal.moves:
+            if proposal.dear:
+                return "no_payback", f"{proposal}: at the measured copy time, none pays within {limit} steps"
+            return "no_gain", str(proposal)
+        group.backoff.watch(proposal, sent=False)
+        if self.options.observe_only:
+            return "observing", f"observing only: {proposal}"
+        steps = None if proposal.required else proposal.payback_steps
+        if steps is not None and steps > limit:
+            return "no_payback", f"{proposal}, but would not repay their cost within {limit} steps"
+        if not proposal.required and (trials := group.backoff.trials_needed(proposal.gain)):
+            return "on_trial", (
+                f"{proposal}, but the last {group.backoff.misses} plans gained far less than predicted; "
+                f"waiting until plans hold on paper for {trials} more windows"
+            )
+        self._adopt(window, proposal, now)
+        return "planned", f"{proposal}, repaid in {math.ceil(steps)} steps" if steps else str(proposal)
+
+    def _adopt(self, window: Window, proposal: Proposal, now: float) -> None:
+        self.state.group.backoff.watch(proposal, sent=True)
+        self.state.orders = self.state.orders.remembering(window.layout)
+        self._send(window, proposal.after, now)
+
+    def _send(self, window: Window, layout: np.ndarray, now: float) -> None:
+        group, seconds = self.state.group, _IN_FLIGHT_SECONDS
+        if group.sent and group.sent.update.base_version == window.version:
+            # The last one never took. While one rank fails, each new plan makes all the others copy in vain.
+            seconds = min(2 * group.sent.seconds, _MOST_IN_FLIGHT_SECONDS)
+        update = LayoutUpdate(layout, window.version, self.options.max_bytes_per_step or 0)
+        group.sent = _SentPlan(update, plan_id(window.version, layout), self.state.windows.completed, now, seconds)
+        self._to_send.append(update)
+
+    def _follow_up(self, window: Window, now: float) -> Verdict | None:
+        """A verdict while a plan is under way, and nothing once a new one may be made."""
+        pending, sent = window.pending_plans, self.state.group.sent
+        if len(pending) == 1 and pending != {0}:
+            return "moving", "all ranks are carrying out a plan"
+        if sent is None or sent.update.base_version != window.version:
+            return None
+        if self.state.windows.completed - sent.windows > _IN_FLIGHT_WINDOWS and now - sent.time > sent.seconds:
+            return None
+        self._to_send.append(sent.update)
+        lacking = [rank for rank, report in window.reports.items() if report.pending_plan != sent.id]
+        return "resent", f"sent the plan again, since {name_ranks(lacking)} did not hold it yet"
+
+    def _time_stall(self, window: Window, decision: str, now: float) -> None:
+        """From window to window, since ranks commit only while they step and an idle engine is not stuck."""
+        group = self.state.group
+        under_way = decision in ("moving", "resent") or (decision == "planned" and group.waiting is not None)
+        if not under_way or (group.waiting and group.waiting[0] != window.version):
+            group.waiting = None
+        if under_way and decision != "planned":
+            group.waiting = group.waiting or (window.version, now)
+        group.stalled_seconds = now - group.waiting[1] if group.waiting else 0.0
 
     def _give_up_window(self, error: Exception) -> Verdict:
         expected = isinstance(error, EplbError)
         if not expected and not (self.state.decision and self.state.decision.kind == "error"):
             log.error("job %s: planning failed", self.name, exc_info=error)
-        if self._decider:
-            self._decider.group.drop_planner()
+        self._made_proposer = None
         return "error", f"planning failed, which costs this window: {printable(error if expected else repr(error))}"
 
     def _note(self, kind: str, reason: str, now: float) -> None:
@@ -137,26 +438,26 @@ class Job:
         log.log(level, "job %s: %s", self.name, reason)
 
     def pause(self, now: float) -> dict[str, Any]:
-        self.state.wishes = replace(self.state.wishes, paused=True)
+        self.state.orders = replace(self.state.orders, paused=True)
         return self._answer("paused", "paused by an operator; a plan that was already sent still completes", now)
 
     def resume(self, now: float) -> dict[str, Any]:
-        self.state.wishes = replace(self.state.wishes, paused=False).aiming_at(None)
+        self.state.orders = replace(self.state.orders, paused=False).aiming_at(None)
         return self._answer("idle", "resumed; the next window decides", now)
 
     def rebalance(self, now: float, dry_run: bool = False) -> dict[str, Any]:
         """Plan on the last window with tokens, whatever the gain, the payback, the back-off or a pause say."""
-        window, decider = self._at_work(to_move=not dry_run)
-        if not decider.group.traffic.total.any():
+        window = self.state.usable_window(to_move=not dry_run)
+        if not self._traffic.total.any():
             raise SchedulerError(f"job {self.name} has had no tokens yet. Send it traffic and try again.")
-        proposal = decider.group.proposer.force(decider.group.situation(window))
+        proposal = self._proposer.force(self._situation(window))
         sent = bool(proposal.moves) and not dry_run
         reason = str(proposal) if proposal.moves else f"balance is {proposal.balance_before:.3f}; no move raises it"
         if sent:
             # A goal, because the ranks may have moved on since this window and would then skip a plain plan.
-            self.state.wishes = self.state.wishes.aiming_at(proposal.after, "the layout that an operator asked for")
-            self.state.proposal = proposal
-            decider.adopt(window, proposal, now)
+            self.state.orders = self.state.orders.aiming_at(proposal.after, "the layout that an operator asked for")
+            self.state.group.proposal = proposal
+            self._adopt(window, proposal, now)
             self._note("planned", f"an operator asked to rebalance: {proposal}", now)
         return {
             "job": self.name,
@@ -170,11 +471,11 @@ class Job:
         }
 
     def rollback(self, now: float) -> dict[str, Any]:
-        self._at_work(to_move=True)
-        if not (history := self.state.wishes.history):
+        self.state.usable_window(to_move=True)
+        if not (history := self.state.orders.history):
             raise SchedulerError(f"job {self.name} has no earlier layout: this scheduler has no plan left to undo.")
-        wishes = replace(self.state.wishes, paused=True, history=history[:-1])
-        self._grant(wishes.aiming_at(history[-1], "the layout before the last plan"), now)
+        orders = replace(self.state.orders, paused=True, history=history[:-1])
+        self._grant(orders.aiming_at(history[-1], "the layout before the last plan"), now)
         return self._answer("moving", "rolling back the last plan, and paused until `eplb resume`", now)
 
     def drain(self, now: float, ranks: Sequence[int]) -> dict[str, Any]:
@@ -187,8 +488,8 @@ class Job:
     def _set_drained(self, verb: str, named: Sequence[int], now: float) -> dict[str, Any]:
         if not (ranks := list(rank_list(verb, named))):
             raise InvalidArgumentError(f"name at least one rank to {verb}.")
-        window, _ = self._at_work(to_move=True)
-        before = set(self.state.wishes.drained)
+        window = self.state.usable_window(to_move=True)
+        before = set(self.state.orders.drained)
         drained = tuple(sorted(before | set(ranks) if verb == "drain" else before - set(ranks)))
         if ranks[-1] >= window.ranks:
             raise InvalidArgumentError(f"there is no rank {ranks[-1]}; the job has ranks 0 to {window.ranks - 1}.")
@@ -196,29 +497,64 @@ class Job:
             raise SchedulerError(f"cannot {verb} {name_ranks(ranks)}: {obstacle}")
         if set(drained) == before:
             reason = f"nothing to do: {name_ranks(ranks)} {'already' if verb == 'drain' else 'not'} drained"
-            return {"job": self.name, "paused": self.state.paused, "reason": reason, "drained": [*drained], "moves": 0}
-        moves = self._grant(replace(self.state.wishes, drained=drained).aiming_at(None), now)
+            return {
+                "job": self.name,
+                "paused": self.state.orders.paused,
+                "reason": reason,
+                "drained": [*drained],
+                "moves": 0,
+            }
+        moves = self._grant(replace(self.state.orders, drained=drained).aiming_at(None), now)
         answer = self._answer("moving", f"{verb}ing {name_ranks(ranks)} with {moves} move{'s' * (moves != 1)}", now)
         return answer | {"drained": [*drained], "moves": moves}
 
-    def _at_work(self, to_move: bool) -> tuple[Window, Decider]:
-        window = self.state.usable_window(to_move)
-        assert self._decider is not None
-        return window, self._decider
-
-    def _grant(self, wishes: Wishes, now: float) -> int:
-        """Start on new wishes at once, or keep the old ones if no layout fits them. Returns the moves."""
-        window, decider = self._at_work(to_move=True)
-        old, self.state.wishes = self.state.wishes, wishes
-        decider.courier.forget()
+    def _grant(self, orders: OperatorState, now: float) -> int:
+        """Start on new orders at once, or keep the old ones if no layout fits them. Returns the moves."""
+        window = self.state.usable_window(to_move=True)
+        old, self.state.orders = self.state.orders, orders
+        self.state.group.sent = self.state.group.waiting = None
         try:
-            decider.pursue_goal(window, now)
+            self._pursue_goal(window, now)
         except Exception:
-            self.state.wishes = old
+            self.state.orders = old
             raise
-        goal, self.state.proposal = self.state.wishes.goal, None
+        goal, self.state.group.proposal = self.state.orders.goal, None
         return 0 if goal is None else int(arrivals(window.layout, goal).sum())
 
     def _answer(self, kind: str, reason: str, now: float) -> dict[str, Any]:
         self._note(kind, reason, now)
-        return {"job": self.name, "paused": self.state.paused, "reason": reason}
+        return {"job": self.name, "paused": self.state.orders.paused, "reason": reason}
+
+
+def _group_of(window: Window) -> tuple[Any, ...]:
+    return window.instance, window.key.epoch, window.layout.shape, window.experts
+
+
+def _misfit(layout: np.ndarray, window: Window) -> str:
+    if layout.shape != window.layout.shape or layout.max() + 1 != window.experts:
+        return (
+            f"its layout is {layout.shape} with {layout.max() + 1} experts, but the ranks have "
+            f"{window.layout.shape} with {window.experts}"
+        )
+    wanted, slots = used_slots(layout), used_slots(window.layout)
+    if (layer := (wanted != slots).argmax()) or wanted[0] != slots[0]:
+        return f"it has {wanted[layer]} slots a rank in layer {layer}, but the ranks have {slots[layer]}"
+    return ""
+
+
+def _check_shape(report: LoadReport, options: Options) -> None:
+    (layers, experts), ranks = report.total.shape, report.layout.shape[1]
+    for flag, allowed, actual, noun in (
+        ("world_size", options.world_size in (None, ranks) or report.epoch > 0, ranks, "ranks"),
+        ("expert_num", options.expert_num in (None, experts), experts, "experts"),
+        ("block_num", layers <= (options.block_num or layers), layers, "MoE layers"),
+    ):
+        if not allowed:
+            raise ProtocolError(
+                f"it has {actual} {noun}, but the scheduler has --{flag} {getattr(options, flag)}; drop that flag"
+            )
+    if options.slot_budget and (slots := int((report.layout >= 0).sum(2).max(1).sum())) > options.slot_budget:
+        raise ProtocolError(
+            f"its layers have {slots} slots in all, but the scheduler has --slot-budget {options.slot_budget}; "
+            "start the ranks from a layout of `eplb plan --spare-budget`, or drop that flag"
+        )

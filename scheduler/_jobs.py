@@ -11,22 +11,31 @@ from typing import Any
 
 import numpy as np
 
-from eplb.core import EplbError, FormatError, InvalidArgumentError, SchedulerError, check_layout, check_writable
+from eplb.core import (
+    EplbError,
+    FormatError,
+    InvalidArgumentError,
+    SchedulerError,
+    UnsavedError,
+    check_layout,
+    check_writable,
+)
 from eplb.formats import read_layout
-from eplb.scheduler._job import Job
-from eplb.scheduler._keeper import Keeper
-from eplb.scheduler._options import Options, rank_list
-from eplb.scheduler._recorder import Recorder
-from eplb.scheduler._seats import Runner
-from eplb.scheduler._wishes import Wishes
+
+from ._job import Job
+from ._operator_state import OperatorState, StateStore
+from ._options import Options, rank_list
+from ._recorder import Recorder
+from ._runner import Runner
+from ._status import job_status
 
 log = logging.getLogger("eplb.scheduler")
 
 MAX_JOBS = 16
 
 
-class UnsavedError(SchedulerError):
-    """The scheduler ended, and a recording could not be saved."""
+def _status(runner: Runner, now: float) -> dict[str, Any]:
+    return job_status(runner.snapshot, now, runner.restored, runner.unsaved)
 
 
 class Jobs:
@@ -42,9 +51,9 @@ class Jobs:
             if Path(record).suffix != ".npz":
                 raise InvalidArgumentError(f"cannot record to {record}: a recording's name ends in .npz.")
             check_writable(record)
-        self.keeper = Keeper(options.state)
+        self.store = StateStore(options.state)
         # So that status shows them before their ranks return. Any others start when they are asked for.
-        for name in sorted(self.keeper.jobs, key=lambda job: not self.keeper.jobs[job].standing)[:MAX_JOBS]:
+        for name in sorted(self.store.jobs, key=lambda job: not self.store.jobs[job].standing)[:MAX_JOBS]:
             self.get_or_start(name)
 
     def get_or_start(self, name: str) -> Runner:
@@ -54,34 +63,34 @@ class Jobs:
                     self._make_room()
                 options = self.options.of_job(name)
                 warm_start = self._warm_starts.get(options.warm_start or "")
-                job = Job(name, options, warm_start=warm_start, wishes=self._wishes(name, options))
-                self.runners[name] = Runner(job, self._recorder(name, options.record), self.keeper)
+                job = Job(name, options, warm_start=warm_start, orders=self._orders(name, options))
+                self.runners[name] = Runner(job, self._recorder(name, options.record), self.store)
             return self.runners[name]
 
-    def _wishes(self, job: str, options: Options) -> Wishes | None:
-        if (kept := self.keeper.jobs.get(job)) is None:
+    def _orders(self, job: str, options: Options) -> OperatorState | None:
+        if (stored := self.store.jobs.get(job)) is None:
             return None
-        wishes = replace(kept.wishes, drained=tuple(sorted({*kept.wishes.drained, *options.down_ranks})))
-        orders = ["paused"] * wishes.paused + [f"rank {rank} drained" for rank in wishes.drained]
-        log.info("job %s: as before, %s", job, ", ".join([*orders, f"{len(wishes.history)} plans to roll back"]))
-        return wishes
+        orders = replace(stored.orders, drained=tuple(sorted({*stored.orders.drained, *options.down_ranks})))
+        listed = ["paused"] * orders.paused + [f"rank {rank} drained" for rank in orders.drained]
+        log.info("job %s: as before, %s", job, ", ".join([*listed, f"{len(orders.history)} plans to roll back"]))
+        return orders
 
     def _make_room(self) -> None:
         """Evict a job without ranks; if possible, one that raises no alert and that no operator has touched."""
         now = time.monotonic()
-        unused = [name for name, runner in self.runners.items() if not runner.seats]
+        unused = [name for name, runner in self.runners.items() if not runner.sessions]
         if not unused:
             raise SchedulerError(f"the scheduler is at its limit of {MAX_JOBS} jobs. Start another one.")
-        name = min(unused, key=lambda job: (not self.runners[job].status(now)["healthy"], self._standing(job)))
+        name = min(unused, key=lambda job: (not _status(self.runners[job], now)["healthy"], self._standing(job)))
         self._stop(name)
         if not self._standing(name):
             try:
-                self.keeper.keep(name, None)
+                self.store.save(name, None)
             except EplbError as error:
                 log.warning("job %s: %s", name, error)
 
     def _standing(self, job: str) -> bool:
-        return (kept := self.keeper.jobs.get(job)) is not None and kept.standing
+        return (stored := self.store.jobs.get(job)) is not None and stored.standing
 
     def _stop(self, name: str) -> None:
         try:
@@ -92,10 +101,10 @@ class Jobs:
     def forget(self, name: str) -> None:
         with self._lock:
             if name in self.runners:
-                if self.runners[name].seats:
+                if self.runners[name].sessions:
                     raise SchedulerError(f"job {name} still has ranks. Stop its engine first, or drop --forget.")
                 self._stop(name)
-            self.keeper.keep(name, None)
+            self.store.save(name, None)
 
     def _recorder(self, job: str, record: str | None) -> Recorder | None:
         if record is None:
@@ -106,7 +115,7 @@ class Jobs:
     def status(self, only: str | None = None) -> dict[str, Any]:
         now = time.monotonic()
         runners = {name: runner for name, runner in list(self.runners.items()) if only in (None, name)}
-        jobs = {name: runner.status(now) for name, runner in runners.items()}
+        jobs = {name: _status(runner, now) for name, runner in runners.items()}
         totals = ("ranks_connected", "plans_committed", "experts_moved", "bytes_moved")
         return {
             **{key: sum(job[key] for job in jobs.values()) for key in totals},
@@ -125,7 +134,7 @@ class Jobs:
             except Exception as error:
                 lost.append(f"job {runner.job.name}: {error if isinstance(error, EplbError) else repr(error)}")
 
-        with self._lock, closing(self.keeper):
+        with self._lock, closing(self.store):
             threads = [threading.Thread(target=close_one, args=(runner,)) for runner in self.runners.values()]
             for thread in threads:
                 thread.start()
@@ -183,14 +192,14 @@ class Control:
         return {"job": state.name, "layout": window.layout, "experts": window.experts, "layout_version": window.version}
 
     def _runner(self, job: str | None, start: bool = False) -> Runner:
-        job = self._scope if job is None and self._scope in self._jobs.keeper.jobs else job
+        job = self._scope if job is None and self._scope in self._jobs.store.jobs else job
         check_scope(self._scope, job or self._scope)
         runners = {name: runner for name, runner in list(self._jobs.runners.items()) if self._scope in (None, name)}
         if job is None and len(runners) == 1:
             return next(iter(runners.values()))
         if job in runners:
             return runners[job]
-        if job in self._jobs.keeper.jobs:  # evicted, with orders that still stand
+        if job in self._jobs.store.jobs:  # evicted, with orders that still stand
             return self._jobs.get_or_start(str(job))
         if start and not runners and job is None:
             # So that an operator can pause before the engine starts.

@@ -12,7 +12,8 @@ import numpy as np
 
 from eplb.core import EplbError, FormatError
 from eplb.formats import read_trace, write_recording
-from eplb.scheduler._windows import Window
+
+from ._windows import Window
 
 log = logging.getLogger("eplb.scheduler")
 

@@ -1,21 +1,89 @@
-"""What `eplb status` shows of a snapshot of a job's state."""
+"""What `eplb status`, `/metrics` and `/health` show of a snapshot of a job's state.
 
+A job is healthy while it is balancing or has a reason not to. Series are labelled by job and by fixed words, never by
+rank.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
+from prometheus_client import CollectorRegistry, ProcessCollector, make_wsgi_app
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from eplb.core import node_of_ranks, survivable
-from eplb.scheduler._health import Circumstances, problems, ranks_seen
-from eplb.scheduler._options import Options
-from eplb.scheduler._state import DECISIONS, JobState
-from eplb.scheduler._windows import Window, name_ranks
+
+from ._job import DECISIONS, JobState
+from ._ranks import STATES
+from ._windows import Window, name_ranks
+
+Status = dict[str, Any]
+
+PROBLEMS = ("split", "ranks_lost", "ranks_failing", "stalled", "error", "unsaved")  # the gravest first
+_GAUGES = {
+    "world_size": "Ranks that the job has.",
+    "ranks_connected": "Ranks that are connected.",
+    "healthy": "1 while the job is balancing or has a reason not to.",
+    "paused": "1 while an operator has paused the job.",
+    "layout_version": "Commits since the ranks started.",
+    "balance_observed": "Mean over peak rank load in the last window, with steps weighted by their time.",
+    "balance_predicted": "The balance that the last plan predicted.",
+    "balance_bound": "No layout balances the last window better than this.",
+    "planner_seconds": "The time that the last plan took.",
+    "gain_predicted": "The gain that the last checked plan predicted.",
+    "gain_observed": "The gain of that plan on a later window.",
+    "saved_share": "The share of expert time that the live layout saves, against the first one.",
+    "seconds_saved": "Expert time saved so far, against the first layout. It can fall.",
+}
+_COUNTERS = {
+    "plans_committed": "Plans that the ranks carried out.",
+    "experts_moved": "Experts that arrived on a rank.",
+    "bytes_moved": "Bytes of the experts that were moved.",
+    "regroups": "Times that the job went on with other ranks.",
+    "windows_completed": "Windows that all ranks reported.",
+    "windows_abandoned": "Windows that some rank never reported.",
+    "stale_reports": "Reports that were late or repeated.",
+    "bad_messages": "Messages that were malformed or past a limit.",
+}
 
 
-def job_status(job: JobState, now: float, around: Circumstances | None = None) -> dict[str, Any]:
-    window, decision, roster, proposal = job.window, job.decision, job.roster, job.proposal
+def _vanished(job: JobState, now: float, restored: float | None) -> str:
+    fix = "Start the engine again or, if it is gone for good, run `eplb resume --forget`"
+    if gone := job.roster.seen(closed=False):
+        return f"{name_ranks(gone)}: not connected, and did not close, so probably dead. {fix}"
+    if not job.roster.ranks and restored is not None and now - restored > job.options.silent_seconds:
+        return f"its ranks have not come back since the scheduler restarted. {fix}"
+    return ""
+
+
+def _while_attended(job: JobState, now: float) -> dict[str, str]:
+    found = {"split": job.split}
+    states = {job.roster.condition(rank, now)[0] for rank in range(job.roster.size)} - {"ok", "closed"}
+    if states:
+        trouble = job.roster.trouble(now).removeprefix(job.split).removeprefix("; ")
+        found["ranks_lost" if states & {"absent", "silent"} else "ranks_failing"] = trouble
+    elif job.decision and job.decision.kind == "error" and not job.split:
+        found["error"] = job.decision.reason
+    if job.group.stalled_seconds > job.options.stalled_seconds:
+        found["stalled"] = (
+            f"a plan has not advanced for {job.group.stalled_seconds:.0f} s although the ranks are stepping. "
+            "Look at their logs, and at --max-bytes-per-step"
+        )
+    return found
+
+
+def job_status(job: JobState, now: float, restored: float | None = None, unsaved: str = "") -> Status:
+    """`restored` is when it was read from --state, if it had ranks then. `unsaved` is why it could not be written."""
+    window, decision, roster, proposal = job.window, job.decision, job.roster, job.group.proposal
     ranks = [_rank_status(job, rank, now) for rank in range(roster.size)]
     connected = sum(rank["connected"] for rank in ranks)
-    found = problems(job, now, around or Circumstances(Options()))
+    found = _while_attended(job, now) if roster.attended else {"ranks_lost": _vanished(job, now, restored)}
+    found["unsaved"] = unsaved and f"a restart would lose its pause, drains and history: {unsaved}"
+    found = {kind: found[kind] for kind in PROBLEMS if found.get(kind)}
+    empty_ranks = window.empty_ranks if window else ()
     trouble = (connected and roster.trouble(now)) or found.get("ranks_lost") or _closed(job, connected)
     waiting = "waiting for all ranks to report a window"
     return {
@@ -23,16 +91,16 @@ def job_status(job: JobState, now: float, around: Circumstances | None = None) -
         "ranks_connected": connected,
         "healthy": not found,
         "problems": found,
-        "paused": job.paused,
-        "observe_only": job.observe_only,
-        "drained": [rank for rank in job.wishes.drained if rank in job.empty_ranks],
-        "draining": [rank for rank in job.wishes.drained if rank not in job.empty_ranks],
-        "empty_ranks": list(job.empty_ranks),
-        "slow_ranks": [rank for rank, speed in enumerate(job.rank_speeds) if speed < 1],
+        "paused": job.orders.paused,
+        "observe_only": job.options.observe_only,
+        "drained": [rank for rank in job.orders.drained if rank in empty_ranks],
+        "draining": [rank for rank in job.orders.drained if rank not in empty_ranks],
+        "empty_ranks": list(empty_ranks),
+        "slow_ranks": [rank for rank, speed in enumerate(job.group.rank_speeds) if speed < 1],
         "survives": window and _survives(window),
-        "rollbacks_left": len(job.wishes.history),
-        "regroups": job.regroups,
-        "stalled_seconds": job.stalled_seconds,
+        "rollbacks_left": len(job.orders.history),
+        "regroups": window.key.epoch if window else 0,
+        "stalled_seconds": job.group.stalled_seconds,
         "decision": "waiting" if trouble or not decision else decision.kind,
         "reason": trouble or (decision.reason if decision else waiting),
         "last_decision": decision and {"kind": decision.kind, "reason": decision.reason, "age": now - decision.time},
@@ -41,18 +109,18 @@ def job_status(job: JobState, now: float, around: Circumstances | None = None) -
         "slots_per_rank": window and window.slots,
         "window": window and window.number,
         "layout_version": max((rank["layout_version"] or 0 for rank in ranks), default=0),
-        "dispatch": job.dispatch,
-        "balance_observed": job.balance_observed,
-        "balance_by_phase": dict(job.balance_by_phase),
-        "time_by_phase": dict(job.time_by_phase),
+        "dispatch": window and job.options.planner.get("dispatch", window.first.dispatch),
+        "balance_observed": job.group.balance_observed,
+        "balance_by_phase": dict(job.group.balance_by_phase),
+        "time_by_phase": dict(job.group.time_by_phase),
         "seconds_saved": job.seconds_saved,
         "saved_is_estimate": job.saved_is_estimate,
-        "saved_share": job.saved_share,
+        "saved_share": job.group.saved_share,
         "balance_predicted": proposal and proposal.balance_after,
         "balance_bound": proposal and proposal.balance_bound,
         "planner_seconds": proposal and proposal.planner_seconds,
-        "gain_predicted": job.track.gain_predicted,
-        "gain_observed": job.track.gain_observed,
+        "gain_predicted": job.group.backoff.gain_predicted,
+        "gain_observed": job.group.backoff.gain_observed,
         "plans_committed": max((rank["plans_committed"] for rank in ranks), default=0),
         "experts_moved": job.departed_moves + sum(rank["experts_moved"] for rank in ranks),
         "bytes_moved": job.departed_bytes + sum(rank["bytes_moved"] for rank in ranks),
@@ -66,7 +134,7 @@ def job_status(job: JobState, now: float, around: Circumstances | None = None) -
 
 
 def _closed(job: JobState, connected: int) -> str:
-    closed = ranks_seen(job, closed=True)
+    closed = job.roster.seen(closed=True)
     if not closed:
         return ""
     return f"{name_ranks(closed)} closed, so balancing has ended" if connected else "its ranks have closed"
@@ -100,6 +168,86 @@ def _rank_status(job: JobState, rank: int, now: float) -> dict[str, Any]:
         "experts_moved": report.experts_moved if report else 0,
         "bytes_moved": report.bytes_moved if report else 0,
         "step_seconds": report and report.step_seconds,
-        "load": job.rank_loads[rank] if rank < len(job.rank_loads) else None,
-        "speed": job.rank_speeds[rank] if rank < len(job.rank_speeds) else None,
+        "load": job.group.rank_loads[rank] if rank < len(job.group.rank_loads) else None,
+        "speed": job.group.rank_speeds[rank] if rank < len(job.group.rank_speeds) else None,
     }
+
+
+def _states(job: Status) -> dict[str, int]:
+    counts = Counter(rank["state"] for rank in job["ranks"])
+    return {state: counts[state] for state in STATES}
+
+
+def _marks(job: Status) -> dict[str, int]:
+    marked = {"drained": job["drained"], "draining": job["draining"], "slow": job["slow_ranks"]}
+    return {mark: len(ranks) for mark, ranks in marked.items() if ranks}
+
+
+def _irreplaceable(job: Status) -> dict[str, int]:
+    if not (survives := job["survives"]):
+        return {}
+    return {unit: survives[f"of_{unit}s"] - len(survives[f"{unit}s"]) for unit in ("rank", "node")}
+
+
+def _problems(job: Status) -> dict[str, int]:
+    return dict.fromkeys(job["problems"], 1)
+
+
+def _rule(job: Status) -> dict[str, int]:
+    return {job["dispatch"]: 1} if job["dispatch"] else {}
+
+
+# The kind of series, its name, its second label, its meaning, and how to read a value for each word of that label.
+_LABELLED: list[tuple[Any, str, str, str, Callable[[Status], Mapping[str, float]]]] = [
+    (CounterMetricFamily, "decisions", "decision", "Decisions by kind.", itemgetter("decisions")),
+    (GaugeMetricFamily, "ranks", "state", "Ranks by state.", _states),
+    (GaugeMetricFamily, "ranks_marked", "mark", "Ranks that are drained, draining or slow, if any.", _marks),
+    (GaugeMetricFamily, "problem", "kind", "1 for each cause of ill health, while it lasts.", _problems),
+    (GaugeMetricFamily, "irreplaceable", "unit", "Ranks or nodes with the only copy of an expert.", _irreplaceable),
+    (GaugeMetricFamily, "dispatch_info", "rule", "The replica rule that plans are made for.", _rule),
+    (GaugeMetricFamily, "phase_balance", "phase", "Balance in one phase.", itemgetter("balance_by_phase")),
+    (GaugeMetricFamily, "phase_time_share", "phase", "A phase's share of expert time.", itemgetter("time_by_phase")),
+]
+
+
+class Monitor:
+    """The WSGI app for `/metrics` and `/health`. It needs no key, so it tells no reasons and changes nothing."""
+
+    def __init__(self, status: Callable[[], dict[str, Any]]) -> None:
+        self._status, registry = status, CollectorRegistry()
+        registry.register(self)
+        ProcessCollector(registry=registry)
+        self._metrics = make_wsgi_app(registry)
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._status()
+        yield GaugeMetricFamily("eplb_connections", "Open connections that hold a key.", status["connections"])
+        yield CounterMetricFamily("eplb_refused_connections", "Connections turned away.", status["refused"])
+        jobs = status["jobs"]
+        for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+            for name, meaning in table.items():
+                family = kind(f"eplb_{name}", meaning, labels=["pool"])
+                for job, values in jobs.items():
+                    if values[name] is not None:
+                        family.add_metric([job], values[name])
+                yield family
+        for kind, name, label, meaning, read in _LABELLED:
+            family = kind(f"eplb_{name}", meaning, labels=["pool", label])
+            for job, values in jobs.items():
+                for word, value in read(values).items():
+                    family.add_metric([job, word], value)
+            yield family
+
+    def __call__(self, environ: dict[str, Any], start_response: Callable[..., Any]) -> Iterable[bytes]:
+        if environ["PATH_INFO"] == "/metrics":
+            return self._metrics(environ, start_response)
+        if environ["PATH_INFO"] not in ("/health", "/healthz"):
+            start_response("404 Not Found", [("Content-Type", "text/plain")])
+            return [b"Try /metrics or /health.\n"]
+        # A sick rank is no reason to restart the scheduler, so only the scheduler's own state sets the code.
+        status = self._status()
+        start_response(
+            "200 OK" if status["alive"] else "503 Service Unavailable", [("Content-Type", "application/json")]
+        )
+        jobs = {name: job["healthy"] for name, job in status["jobs"].items()}
+        return [json.dumps({"alive": status["alive"], "jobs": jobs}).encode()]

@@ -1,23 +1,99 @@
-"""Adding up the ranks' reports of one window. Each is added as it comes, so the last one costs no more than any."""
+"""Adding up the ranks' reports of one window, each as it comes, into the traffic that plans are made for."""
 
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from eplb.core import InvalidArgumentError, check_layout
-from eplb.scheduler._traffic import Traffic
-from eplb.wire import PHASES, Report
+from eplb.wire import LARGE_STEP, PHASES, LoadReport, PartialReport, Report, ShiftReport, WindowReport
 
 MAX_OPEN_WINDOWS = 8
 _MAX_OPEN_PARTS = 4
 _RARE_CELLS = 1 << 22  # of the rare steps that one window keeps
-_NO_ARRAYS = {spec.name: np.empty(0) for spec in fields(Report) if spec.type is np.ndarray}
+_MOST_RARE = 8
+_MOST_WINDOWS_KEPT = 8
+_GAPS_KEPT = 3  # large steps that are this many times overdue have ended
+_Report = TypeVar("_Report", bound=Report)
 
 
-def without_arrays(report: Report) -> Report:
-    return replace(report, **_NO_ARRAYS)  # type: ignore[arg-type]
+@dataclass(frozen=True)
+class Traffic:
+    """A few single steps, each weighted by how many steps it stands for."""
+
+    total: np.ndarray  # [layers, experts] tokens in all steps
+    steps: np.ndarray  # [steps, layers, experts]
+    weights: np.ndarray  # [steps]
+    phases: np.ndarray  # [steps] 0 if unknown, or 1 + the place in PHASES
+    large: np.ndarray  # [steps] far above the window's median step
+
+    @classmethod
+    def from_steps(
+        cls, total: np.ndarray, samples: dict[int, np.ndarray], rare: dict[int, np.ndarray], phase_tokens: np.ndarray
+    ) -> "Traffic":
+        """Steps of one phase and size class stand for all of that kind, however many of them the sample caught.
+
+        `samples` are whole steps by position. `rare` has only the tokens of the ranks that singled a step out.
+        `phase_tokens` is `[1 + phases, steps]`; a step is in the phase that most of its tokens are in.
+        """
+        tokens, phases = phase_tokens.sum(0), phase_tokens.argmax(0)
+        rare = {at: part for at, part in rare.items() if at not in samples}
+        rest = np.maximum(total - sum(samples.values()) - sum(rare.values()), 0)
+        rest = rest / rest.sum() if rest.any() else total / total.sum()
+        known = dict(samples)
+        mostly_known = [at for at, part in rare.items() if 2 * part.sum() >= tokens[at]]
+        for at in sorted(mostly_known, key=lambda at: (-tokens[at], at))[:_MOST_RARE]:
+            known[at] = rare[at] + rest * max(tokens[at] - rare[at].sum(), 0)
+
+        busy = tokens > 0
+        large = tokens > LARGE_STEP * np.median(tokens[busy])
+        kinds = np.where(busy, phases + (len(PHASES) + 1) * large, -1)
+        chosen: list[tuple[int, float, np.ndarray]] = []
+        for kind in np.unique(kinds[busy]):
+            members = np.flatnonzero(kinds == kind)
+            found = {at: step for at, step in known.items() if kinds[at] == kind and step.any()}
+            found = found or {int(members[0]): rest * tokens[members].mean()}
+            weight = tokens[members].sum() / sum(step.sum() for step in found.values())
+            chosen += [(at, weight, step) for at, step in found.items()]
+        positions, weights, steps = map(np.array, zip(*sorted(chosen, key=lambda each: each[0]), strict=True))
+        return cls(total, steps, weights, phases[positions].astype(np.uint8), large[positions])
+
+    def with_large_steps_of(self, other: "Traffic", share: float) -> "Traffic":
+        """This traffic with `other`'s large steps, at `share` of their weight, in place of its own."""
+        own, theirs = ~self.large, other.large
+        removed = np.tensordot(self.weights[self.large], self.steps[self.large], 1)
+        added = share * np.tensordot(other.weights[theirs], other.steps[theirs], 1)
+        return Traffic(
+            np.maximum(self.total - removed, 0) + added,
+            np.concatenate([self.steps[own], other.steps[theirs]]),
+            np.concatenate([self.weights[own], share * other.weights[theirs]]),
+            np.concatenate([self.phases[own], other.phases[theirs]]),
+            np.concatenate([self.large[own], other.large[theirs]]),
+        )
+
+
+class LargeSteps:
+    """Spreads large steps over the windows between them, or plans would swing between prefill and decode."""
+
+    def __init__(self) -> None:
+        self._last: Traffic | None = None
+        self._age = 0  # in windows, like the gap between the last two that had any
+        self._gap = 1
+
+    def spread(self, traffic: Traffic) -> Traffic:
+        self._age += 1
+        if traffic.large.any():
+            self._gap = min(self._age, _MOST_WINDOWS_KEPT) if self._last else 1
+            self._last, self._age = traffic, 0
+        if self._last is None or self._age >= min(_GAPS_KEPT * self._gap, _MOST_WINDOWS_KEPT):
+            return traffic
+        windows = max(self._gap, self._age + 1)
+        return traffic if windows == 1 else traffic.with_large_steps_of(self._last, 1 / windows)
+
+
+def without_arrays(report: _Report) -> _Report:
+    return replace(report, **{spec.name: np.empty(0) for spec in fields(report) if spec.type is np.ndarray})  # type: ignore[arg-type]
 
 
 def name_ranks(ranks: list[int]) -> str:
@@ -32,27 +108,31 @@ class WindowKey(NamedTuple):
     epoch: int
     number: int
     end: int
-    part: str
+    is_shift: bool
 
-    @property
-    def window(self) -> tuple[int, int, int]:
-        return self.instance, self.epoch, self.number
+    @classmethod
+    def of(cls, report: LoadReport) -> "WindowKey":
+        return cls(report.instance, report.epoch, report.window, report.end, isinstance(report, ShiftReport))
 
     @property
     def moment(self) -> tuple[int, int, int, int]:
         return *self.window, self.end
 
+    @property
+    def window(self) -> tuple[int, int, int]:
+        return self.instance, self.epoch, self.number
+
 
 class Window:
-    def __init__(self, first: Report, now: float) -> None:
-        self.opened = now
-        self.first = first
-        self.key = WindowKey(first.instance, first.epoch, first.window, first.end, first.part)
-        self.number, self.instance, self.version, self.part = first.window, first.instance, first.version, first.part
+    """All ranks' reports of the same steps: a whole window, or a part of one."""
+
+    def __init__(self, first: LoadReport) -> None:
+        self.first, self.key, self.whole = first, WindowKey.of(first), isinstance(first, WindowReport)
+        self.number, self.instance, self.version = first.window, first.instance, first.version
         self.layout = first.layout
         self.layers, self.ranks, self.slots = first.layout.shape
         self.experts = first.total.shape[1]
-        self.reports: dict[int, Report] = {}
+        self.reports: dict[int, LoadReport] = {}
         self.problem = ""  # why this window cannot be used
         self.split = False  # the problem is that its ranks serve different layouts
         self._total = np.zeros(first.total.shape)
@@ -64,7 +144,7 @@ class Window:
         except InvalidArgumentError as error:
             self.problem = f"rank {first.rank} reports an impossible layout: {error}"
 
-    def add(self, report: Report) -> None:
+    def add(self, report: LoadReport) -> None:
         self.reports[report.rank] = without_arrays(report)
         self.problem = self.problem or self._disagreement(report)
         if self.problem:
@@ -78,7 +158,7 @@ class Window:
             if at in self._rare:
                 self._rare[at] += report.rare[index]
 
-    def _disagreement(self, report: Report) -> str:
+    def _disagreement(self, report: LoadReport) -> str:
         both = f"ranks {self.first.rank} and {report.rank}"
         ours, theirs = (
             (each.samples.shape, each.layout.shape, each.mode, each.dispatch, len(each.step_tokens))
@@ -132,10 +212,9 @@ class Window:
 
     @cached_property
     def traffic(self) -> Traffic:
-        samples = self._samples / self._counted_by
-        if not (self.busy and self._phase_tokens.any()):
-            return Traffic.from_samples(self.total, samples, int(max(self.most("steps"), 1)))
-        sampled = dict(zip(self.first.sample_steps.tolist(), samples, strict=True))
+        if not self.busy:
+            return Traffic(self.total, self.total[None], np.ones(1), np.zeros(1, np.uint8), np.zeros(1, bool))
+        sampled = dict(zip(self.first.sample_steps.tolist(), self._samples / self._counted_by, strict=True))
         rare = {at: step / self._counted_by for at, step in self._rare.items()}
         return Traffic.from_steps(self.total, sampled, rare, self._phase_tokens / self._counted_by)
 
@@ -157,11 +236,11 @@ class Windows:
         self.abandoned = 0
         self.stale_reports = 0
 
-    def add(self, report: Report, now: float) -> None:
-        if report.part:
-            self._add_part(report, now)
+    def add(self, report: LoadReport) -> None:
+        if not isinstance(report, WindowReport):
+            self._add_part(report)
             return
-        key = WindowKey(report.instance, report.epoch, report.window, 0, "")
+        key = WindowKey(report.instance, report.epoch, report.window, 0, False)
         window = self.open.get(key)
         over = self.last and report.instance == self.last.instance and key <= self.last.key
         if over or (window and report.rank in window.reports):
@@ -170,7 +249,7 @@ class Windows:
         if window is None:
             if len(self.open) == MAX_OPEN_WINDOWS:
                 self._abandon(next(iter(self.open)))
-            window = self.open[key] = Window(report, now)
+            window = self.open[key] = Window(report)
         window.add(report)
         if window.complete:
             self.last, self.last_part = self.open.pop(key), None
@@ -179,21 +258,20 @@ class Windows:
                 self._abandon(other)
             self.parts = {other: part for other, part in self.parts.items() if self._is_news(other)}
 
-    def _add_part(self, report: Report, now: float) -> None:
-        key = WindowKey(report.instance, report.epoch, report.window, report.end, report.part)
-        if report.part == "standing" or not self._is_news(key):
+    def _add_part(self, report: LoadReport) -> None:
+        if not self._is_news(key := WindowKey.of(report)):
             return
         if key not in self.parts:
             if len(self.parts) == _MAX_OPEN_PARTS:
                 del self.parts[next(iter(self.parts))]
-            self.parts[key] = Window(report, now)
+            self.parts[key] = Window(report)
         part = self.parts[key]
         if report.rank not in part.reports:
             part.add(report)
         # Ranks that are asked from outside answer at different moments, so a difference between them is no fault.
         if part.complete and not self.parts.pop(key).problem:
             self.last_part = part
-            self.completed += part.part == "asked"
+            self.completed += isinstance(report, PartialReport)
 
     def _is_news(self, key: WindowKey) -> bool:
         newest = self.last_part or self.last

@@ -1,5 +1,6 @@
 """Ranks that count and report with the real code, stepped by hand beside a real job. No threads and no sockets."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,12 +8,12 @@ import torch
 
 from eplb.core import contiguous_layout
 from eplb.scheduler._job import Job
-from eplb.wire import TaskType
-from eplb.wire._codec import decode, encode
+from eplb.wire import ShiftRequest
+from eplb.wire._messages import decode, encode
 from eplb.worker import Engine
+from eplb.worker._counts import CountWindows, Identity, Reporter
 from eplb.worker._device import Device
-from eplb.worker.agree import Live
-from eplb.worker.record import CountWindows, Identity, Reporter
+from eplb.worker._migration import Live
 
 LAYERS, EXPERTS, RANKS, SLOTS = 2, 16, 4, 5
 
@@ -73,25 +74,26 @@ class CountingRanks:
         for rank, (engine, reporter) in enumerate(zip(self.engines, self.reporters, strict=True)):
             engine.counts += torch.from_numpy(counts[rank])
             if block := reporter.windows.end_step(loads[rank] is not None, phases[rank]):
-                self.profile(rank, {"window": block, "live": self.live})
+                self.upload(reporter.after_block(block, self.live))
         self.decide()
 
-    def profile(self, rank, data):
-        if report := self.reporters[rank].answer(data, self.live):
+    def profile(self, rank):
+        reporter = self.reporters[rank]
+        self.upload(reporter.so_far(reporter.windows.so_far(), self.live))
+
+    def upload(self, report):
+        if report:
             self.reports.append(report)
             # The real clock would price moves by how fast the test runs.
-            sent = decode(encode(type(report)(**vars(report) | {"step_seconds": 0.0})))
-            self.job.receive(rank, sent, len(self.steps))
+            self.job.receive(report.rank, decode(encode(replace(report, step_seconds=0.0))), len(self.steps))
 
     def decide(self):
-        self.job.decide(len(self.steps))
-        while self.job.outbox:
-            payload = decode(encode(self.job.outbox.pop(0)))
-            if payload.task_type is TaskType.PROFILE:
-                for rank in range(RANKS):
-                    self.profile(rank, payload.data)
-                self.job.decide(len(self.steps))
-            elif payload.data["base_version"] == self.live.version:
-                self.live = Live(payload.data["layout"], self.live.version + 1)
+        for instruction in decode(encode(self.job.decide(len(self.steps)))):
+            if isinstance(instruction, ShiftRequest):
+                for reporter in self.reporters:
+                    self.upload(reporter.on_request(instruction))
+                self.decide()
+            elif instruction.base_version == self.live.version:
+                self.live = Live(instruction.layout, self.live.version + 1)
                 self.planned_at.append(len(self.steps))
         assert not self.state.decisions["error"] and not self.state.roster.bad_messages

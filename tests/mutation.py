@@ -26,14 +26,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 PARTS = {
-    "vote": ["worker/agree/" + name for name in ("_vote.py", "_orders.py", "_verdicts.py", "_voter.py")],
-    "migration": ["worker/agree/_migration.py", "worker/agree/_commits.py"],
-    "staging": ["worker/move/_staging.py"],
-    "decision": ["scheduler/" + name for name in ("_decider.py", "_worth.py", "_courier.py", "_track.py")],
+    "vote": ["worker/_vote.py", "worker/_vote_io.py"],
+    "migration": ["worker/_migration.py"],
+    "staging": ["worker/_staging.py"],
+    "decision": ["scheduler/_job.py", "scheduler/_pricing.py"],
 }
 _FILES = {
     "worker": "vote vote_rules migration agreement commits transfer paused regroup attach engine_protocol",
-    "scheduler": "simulation job pricing traffic wishes health",
+    "scheduler": "simulation job pricing traffic orders health",
 }
 TESTS = [f"tests/{folder}/test_{name}.py" for folder, names in _FILES.items() for name in names.split()]
 ON_DEVICE = ["tests/worker/on_npu.py", "-m", "not slow"]  # needs a process of its own

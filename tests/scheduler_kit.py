@@ -14,7 +14,7 @@ from eplb.core._layout import contiguous_layout
 from eplb.scheduler._job import Job
 from eplb.scheduler._options import Options
 from eplb.scheduler._status import job_status
-from eplb.wire._protocol import Report, plan_id
+from eplb.wire._messages import Report, WindowReport, plan_id
 from eplb.worker._link import Link
 
 KEY = "a-key-for-tests-only"
@@ -27,44 +27,41 @@ def traffic(hot=0, seed=0):
     return np.random.default_rng(seed).poisson(rates, (STEPS, LAYERS, EXPERTS))
 
 
+def counted(steps, sampled=None):
+    """The fields of a report on `steps`, of which all are samples unless the positions of some are given."""
+    sampled, none = np.arange(len(steps)) if sampled is None else np.array(sampled, int), np.zeros(0, int)
+    described = {"step_tokens": steps.sum((1, 2)), "step_phases": np.zeros(len(steps), np.uint8)}
+    described |= {"samples": steps[sampled], "sample_steps": sampled, "rare": none, "rare_steps": none}
+    return {"steps": len(steps), "end": len(steps), "total": steps.sum(0), **described}
+
+
 class Engine:
     """What the ranks of one job would report."""
 
     def __init__(self, ranks=RANKS, instance=1):
         self.ranks, self.instance = ranks, instance
         self.layout = contiguous_layout(LAYERS, EXPERTS, ranks, -(-EXPERTS // ranks) + 1)
-        self.window, self.version, self.last_plan = -1, 0, 0
+        self.window, self.version = -1, 0
 
-    def reports(self, steps=None, **changes):
+    def reports(self, steps=None, kind=WindowReport, **changes):
         self.window += 1
-        steps = traffic(seed=self.window) if steps is None else steps
-        report = Report(
-            rank=0,
-            instance=self.instance,
-            window=self.window,
-            steps=len(steps),
-            total=steps.sum(0),
-            samples=steps,
-            layout=self.layout,
-            version=self.version,
-            last_plan=self.last_plan,
-            plans_committed=self.version,
-        )
+        counts = counted(traffic(seed=self.window) if steps is None else steps) if kind is not Report else {}
+        state = {"layout": self.layout, "version": self.version, "plans_committed": self.version}
+        report = kind(rank=0, instance=self.instance, window=self.window, **state, **counts)
         return [replace(report, rank=rank, **changes) for rank in range(self.ranks)]
 
     def commit(self, payload):
-        assert payload.data["base_version"] == self.version
-        self.last_plan = id_of(payload)
-        self.layout, self.version = payload.data["layout"], self.version + 1
+        assert payload.base_version == self.version
+        self.layout, self.version = payload.layout, self.version + 1
 
 
 class Rig(Engine):
     """A job fed by hand, a second a window."""
 
-    def __init__(self, warm_start=None, make_planner=None, wishes=None, **options):
+    def __init__(self, warm_start=None, make_planner=None, orders=None, **options):
         super().__init__()
         options = Options.from_keywords(options)
-        self.job = Job("test", options, warm_start=warm_start, make_planner=make_planner, wishes=wishes)
+        self.job = Job("test", options, warm_start=warm_start, make_planner=make_planner, orders=orders)
         self.state = self.job.state
         self.now = 0.0
         for rank in range(RANKS):
@@ -76,13 +73,14 @@ class Rig(Engine):
             self.job.state.roster.hear(rank, self.now)
             if report is not None:
                 self.job.receive(rank, report, self.now)
-        self.job.decide(self.now)
+        sent = self.take()
         self.job.review(self.now)
-        return self.take()
+        return sent
 
     def take(self):
-        assert len(self.job.outbox) <= 1
-        return self.job.outbox.pop() if self.job.outbox else None
+        sent = self.job.decide(self.now)
+        assert len(sent) <= 1
+        return sent.pop() if sent else None
 
     def run(self, steps=None, **changes):
         """One window; a plan is committed at once."""
@@ -124,7 +122,7 @@ class LinkedEngine(Engine):
 
 
 def id_of(payload):
-    return plan_id(payload.data["base_version"], payload.data["layout"])
+    return plan_id(payload.base_version, payload.layout)
 
 
 def eventually(condition, seconds=60):

@@ -1,22 +1,31 @@
-"""Ranks on a simulated clock. The vote, the verdicts and the migration are the real ones.
+"""The real driver, balancer, daemon thread, vote and migration on a simulated clock. Every forward pass is checked.
 
-The threads, the links, the store, the device and the weights are stand-ins. Every forward pass is checked.
+The links, the store, the device and the weights are stand-ins. A slot holds its expert's number, plus `EXPERTS` for
+each reload so far.
 """
 
-import random
-from collections import Counter
-from contextlib import suppress
-from heapq import heappop, heappush
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
+import simulated_threads
+from greenlet import getcurrent
+from simulated_threads import TIMEOUT, Clock, Condition, Thread, poll, sleep
 
-from eplb.core import LayoutError, TransferError, contiguous_layout
-from eplb.worker.agree._migration import Migration
-from eplb.worker.agree._orders import parent_of
-from eplb.worker.agree._verdicts import Verdicts
-from eplb.worker.agree._vote import Vote
+from eplb.core import EplbError, TransferError, contiguous_layout
+from eplb.integrations.plugin import Releases, driver
+from eplb.integrations.plugin.driver import Driver, Method, Model, Pass, Role, RuntimeSettings
+from eplb.wire import LayoutUpdate, plan_id
+from eplb.worker import Balancer, Engine, Membership, _balancer, _counts, _daemon, _migration, _slots, _vote_io
+from eplb.worker._counts import Identity
+from eplb.worker._migration import Live, Migration
+from eplb.worker._options import AttachOptions
+from eplb.worker._slots import Slots
+from eplb.worker._vote import children_of, parent_of
 
-TIMEOUT, EXPERTS = 2.0, 6
+EXPERTS = 6
 # The highest chance of each fault, wherever it can strike. A schedule has each at that chance, a third, or not at all.
 RANK_FAULTS = {
     "freeze": 0.03,  # at any event of any thread, often past every timeout
@@ -25,15 +34,11 @@ RANK_FAULTS = {
     "missed step": 0.15,
     "doubled step": 0.15,
     "pause apart": 0.3,
+    "reload": 0.04,
     "close apart": 0.02,
     "store failure": 0.1,
     "failed copy": 0.1,
 }
-BLOCKED = object()  # a forward thread yields this, or seconds to sleep, or (seconds,) to wait for a message
-
-
-class ViolationError(AssertionError):
-    pass
 
 
 class QuickMigration(Migration):
@@ -51,141 +56,125 @@ class QuickMigration(Migration):
         return self.cuts[key]
 
 
-class Rank:
-    """A forward thread and a daemon thread. The pool and the slots hold expert ids in place of weights."""
+class Counters(np.ndarray):
+    def unbind(self):
+        return self
 
-    expert_bytes = 1
+    def zero_(self):
+        self.fill(0)
 
-    def __init__(self, engine, index):
-        self.engine, self.world, self.index = engine, engine.world, index
-        self.capacity, self.hosts = self.kind = engine.capacity, engine.hosts
-        self.slots, self.pool = engine.start[:, index].tolist(), None
-        self.migration = QuickMigration(engine.start, EXPERTS, index, self, self.wake)
-        self.plans, self.passes, self.steps, self.ticket, self.frozen_until = [], 0, 0, 0, 0.0
-        self.copying = self.paused = self.closed = self.woken = False
-        self.waits, self.served_live, self.thread = None, None, self.serve()
+    def numpy(self):
+        return np.asarray(self)
 
-    def serve(self):
-        world, engine, chance = self.world, self.engine, self.world.random
-        while True:
-            self.start_pass()
-            while engine.started_by_all < self.passes - engine.run_ahead:
-                yield BLOCKED
-            yield chance() * 0.02
-            pauses = engine.pauses_after(self.passes)
-            if pauses and chance() < 0.5:
-                pauses = yield from self.pause()
-            if not (self.closed or world.strikes("missed step")):
-                yield from self.step()
-                if world.strikes("doubled step"):
-                    yield from self.step()
-            if pauses or self.paused:
-                yield from self.pause()
-            if world.strikes("close apart"):
-                self.close()
 
-    def start_pass(self):
-        engine, live = self.engine, self.migration.live
-        self.passes += 1
-        if live is not self.served_live:
-            self.served_live, self.served, self.own = live, live.layout.tobytes(), live.layout[:, self.index].tolist()
-        if engine.served.setdefault(self.passes, self.served) != self.served:
-            self.world.fail("ranks serve different layouts")
-        if self.slots != self.own:
-            self.world.fail("slots differ from the layout")
-        if (least := min([rank.passes for rank in engine.ranks])) > engine.started_by_all:
-            engine.started_by_all = least
-            self.world.after_pass()
-            for rank in engine.ranks:
-                if rank.waits is BLOCKED:
-                    rank.rouse(0.0)
+class Device:
+    type, is_host, is_capturing = "cpu", True, False
 
-    def rouse(self, delay):
-        world, self.ticket, self.waits = self.world, self.ticket + 1, None
-        world.order += 1  # as World.after, without the cost of a call
-        heappush(world.events, (world.now + delay, world.order, self, self.go_on, self.ticket))
+    def __init__(self, rank):
+        self._rank = rank
 
-    def go_on(self, ticket):
-        if ticket != self.ticket:
-            return
-        self.waits = None
-        try:
-            need = next(self.thread)
-        except LayoutError:
-            self.engine.raised = True
-            self.world.counts["raised"] += 1
-            return
-        if need is not BLOCKED:
-            self.rouse(need[0] if type(need) is tuple else need)
-        self.waits = need
+    def zeros(self, shape, dtype):
+        return np.zeros(shape, np.int32).view(Counters)
 
-    def hear_news(self):
-        if type(self.waits) is tuple:
-            self.rouse(self.world.random() * self.engine.latency)
+    def mark(self):
+        return self
 
-    def count_step(self):
-        self.steps += 1
-        self.world.after_step(self)
+    def synchronize(self):
+        """No pass finishes before every rank has started it."""
+        rank, cluster = self._rank, self._rank.cluster
+        cluster.progress.wait_for(lambda: cluster.started_by_all >= rank.passes_run)
 
-    def wake(self):
-        if not self.woken:
-            self.woken = True
-            self.world.after(self.world.random() * 0.01, self, self.daemon, None)
+    def side(self, after=None):
+        return ExitStack()
 
-    def daemon(self, plan):
-        if plan:
-            self.plans.append(plan)
-        else:
-            self.woken = False
-        if self.copying or self.paused or self.closed:
-            return
-        while self.plans:
-            self.migration.propose(*self.plans.pop(0))
-        self.copying = True
-        with suppress(TransferError):
-            self.migration.advance()
-        self.copying = False
-        self.staged()
-        if self.plans:
-            self.wake()
+    def ignore_captures(self):
+        pass
+
+    finish = ignore_captures
+
+
+class Staging:
+    """Experts come from a host store, which knows of the reloads that it was told of, or from other ranks."""
+
+    expert_bytes, bytes_moved, pool_bytes, transfer_seconds = 1, 0, 0, 0.0
+
+    def __init__(self, rank):
+        self.rank, self.world, self.pool, self.stored = rank, rank.world, None, 0
+        self.capacity, self.hosts = self.kind = rank.cluster.capacity, rank.cluster.hosts
 
     def stage(self, commit):
         self.pool = None
-        self._copy(None if self.hosts else commit)
+        self._copy(None if self.hosts else [move.expert + self.stored for move in commit.arriving])
 
     def exchange(self, commit):
+        self.sent = []
         for move in commit.arriving:
-            if move.expert not in self.engine.ranks[move.sender].slots[move.layer]:
-                self.world.fail("an expert was asked of a rank that lacks it")
+            held = self.rank.cluster.ranks[move.sender].slots[move.layer]
+            self.sent += [weights for weights in held if weights % EXPERTS == move.expert]
+        if len(self.sent) != len(commit.arriving):
+            self.world.fail("an expert was asked of a rank that lacks it")
 
     def receive(self, commit):
-        self._copy(commit)
+        self._copy(self.sent)
 
-    def _copy(self, commit):
-        if not self.paused:  # the other threads go on while a copy is under way
-            for _ in range(int(self.world.random() * 3)):
-                self.world.turn()
+    def _copy(self, weights):
+        sleep(self.world.random() * 0.01)
         if self.world.strikes("failed copy"):
             raise TransferError("copy failed")
-        self.pool = commit and [move.expert for move in commit.arriving]
+        self.pool = weights
 
     def apply(self, commit):
         if self.pool is None:
-            self.world.fail("a commit used a pool that was not ready")
-        for move, expert in zip(commit.arriving, self.pool, strict=True):
-            self.slots[move.layer][move.slot] = expert
-        self.pool = None
-        self.world.counts["commits"] += self.index == 0
+            return self.world.fail("a commit used a pool that was not ready")
+        for move, weights in zip(commit.arriving, self.pool, strict=False):
+            self.rank.slots[move.layer][move.slot] = weights
+        self.rank.tables, self.pool = commit.layout, None
+        self.world.counts["commits"] += self.rank.rank == 0
 
-    def unstage(self):
-        while self.copying:
-            yield 0.001
-        self.paused = True
-        with suppress(TransferError):
-            self.migration.unstage()
+    def refresh(self, layout, weights_changed):
+        self.stored = self.rank.reloaded if weights_changed else self.stored
 
-    def connect(self):
-        """Once all ranks exist."""
+    def open(self, *_, **__):
+        pass
+
+    release = open
+
+
+class ListSlots(Slots):
+    def reorder(self, live, wanted):
+        rank = self.engine
+        for layer, held in enumerate(live[:, rank.rank].tolist()):
+            rank.slots[layer] = [rank.slots[layer][held.index(expert)] for expert in wanted[layer, rank.rank]]
+
+    def write_tables(self, layout):
+        self.engine.tables = layout
+
+    def match_replicas(self, layout):
+        pass
+
+
+class Group(Membership):
+    def __init__(self, rank):
+        self.rank, self.size, self.timeout, self.store = rank.rank, rank.cluster.size, TIMEOUT, rank.cluster
+        self._gathers = self._meetings = 0
+
+    def gather(self, value):
+        self._gathers += 1
+        cluster, values = self.store, self.store.gathered.setdefault(self._gathers, {})
+        values[self.rank] = value
+        cluster.gathering.notify_all()
+        cluster.gathering.wait_for(lambda: len(values) == self.size)
+        return [values[rank] for rank in range(self.size)]
+
+    @contextmanager
+    def jointly(self):
+        self._meetings += 1
+        came = self.store.met.setdefault(self._meetings, [])
+        came.append(self.rank)
+        if not poll(lambda: len(came) == self.size and None not in came, self.timeout):
+            came.append(None)
+            raise TransferError("waited in vain")
+        yield
 
 
 class Link:
@@ -206,9 +195,9 @@ class Link:
 
     def _queue(self, receiver, sender, news, slow=False):
         world = self.world
-        delay = world.random() * (3 * TIMEOUT if slow else receiver.engine.latency)
+        delay = world.random() * (3 * TIMEOUT if slow else receiver.latency)
         due = self.due[receiver] = max(self.due[receiver], world.now + delay) + 1e-9
-        world.after(due - world.now, receiver, receiver.deliver, (self, sender.index, news))
+        world.after(due - world.now, receiver, receiver.deliver, (self, sender.rank, news))
 
     def cut(self):
         self.up, self.generation = False, self.generation + 1
@@ -224,128 +213,188 @@ class Link:
             self._queue(self.parent, self.child, self.generation)
 
 
-class VotingRank(Rank):
-    """Drives the vote as `Voter`, `Term` and `Balancer` do."""
+class Tree:
+    def __init__(self, membership, changed):
+        self.rank = getcurrent().host
+        self.rank.changed = changed
+        membership.gather(None)
 
-    vote_class = Vote
-
-    def __init__(self, engine, index):
-        super().__init__(engine, index)
-        self.links, self.decide = {}, Verdicts(engine).decide
-        self.vote = self.vote_class(
-            index, engine.size, self.migration, self, census_every=4, timeout=TIMEOUT, fan_out=engine.fan_out
-        )
-
-    def connect(self):
-        if self.index:
-            parent = self.engine.ranks[parent_of(self.index, self.engine.fan_out)]
-            self.links[parent.index] = parent.links[self.index] = Link(self, parent)
-
-    def now(self):
-        return self.world.now
+    def start(self, vote):
+        self.rank.vote = vote
+        for event in self.rank.early:
+            self.rank.deliver(event)
 
     def send(self, peer, message):
-        self.links[peer].send(self, message)
-
-    def deliver(self, event):
-        link, peer, news = event
-        if self.closed:
-            return
-        if news is None:
-            self.vote.link_lost(peer)
-        elif type(news) is int:
-            link.believed[self] = news
-            self.vote.link_made(peer)
-        else:
-            self.vote.hear(peer, news)
-        self.hear_news()
-
-    def wait_for_device(self):
-        raise NotImplementedError  # step() waits in its place
-
-    def catch_up(self, steps):
-        while self.steps < steps:
-            self.count_step()
-
-    def missed(self, absent, failures):
-        self.world.counts["missed meetings"] += self.index == 0
-
-    def staged(self):
-        self.vote.refresh()
-        self.hear_news()
-
-    def step(self):
-        engine, chance = self.engine, self.world.random
-        if not self.paused:
-            self.count_step()
-            if self.vote.order.steps - self.steps > 4:
-                self.catch_up(self.vote.order.steps)
-        if not self.vote.count(self.steps, self.passes if engine.counts_passes else None):
-            return
-        needs, reply = self.vote.attend(), None
-        try:
-            while True:
-                try:
-                    need = needs.send(reply)
-                except StopIteration:
-                    return
-                if type(need) is float:
-                    yield (need + 1e-9,)
-                elif need == self.wait_for_device:
-                    while engine.started_by_all < self.passes:
-                        yield BLOCKED
-                    yield chance() * engine.latency
-                else:  # the lock is let go, so anything may happen before the call or after it
-                    early = chance() < 0.5
-                    reply = need() if early else None
-                    yield chance() * engine.latency
-                    reply = reply if early else need()
-        finally:
-            needs.close()
-
-    def pause(self):
-        """Begins a pause, which may last for some passes, or goes on with one."""
-        self.vote.available = False
-        self.vote.refresh()
-        yield from self.unstage()
-        if self.world.random() < 0.7:
-            self.paused, self.vote.available = False, not self.closed
-            self.vote.refresh()
-            self.wake()
+        self.rank.links[peer].send(self.rank, message)
 
     def close(self):
-        self.migration.stop()
-        self.vote.available = False
-        self.vote.refresh()
-        self.closed = self.engine.stopped = True
-        for link in self.links.values():
+        self.rank.closed = True
+        for link in self.rank.links.values():
             if link.up:
                 link.cut()
 
 
-class Engine:
+class Rank(Engine):
+    """An engine's rank. A driven one is its own adapter; any other calls the balancer by hand."""
+
+    num_experts, mode, releases = EXPERTS, "a2a", Releases("simulation", ())
+
+    def __init__(self, cluster, rank):
+        self.cluster, self.world, self.rank, self.latency = cluster, cluster.world, rank, cluster.latency
+        self.start_layout = self.tables = self.world.start
+        self.slots, self.device = self.start_layout[:, rank].tolist(), Device(self)
+        self.passes_run = self.passes_started = self.reloaded = 0
+        self.links, self.early, self.vote, self.balancer = {}, [], None, None
+        self.frozen_until, self.gone, self.closed = 0.0, False, False
+
+    def passes(self):
+        cluster = self.cluster
+        return self.passes_started if cluster.driven else self.passes_run if cluster.counts_passes else None
+
+    def take_counts(self, into):
+        if into is not None:
+            into += 1
+
+    def refusals(self, settings):
+        return {}
+
+    def start_methods(self):
+        return [Method(Role.LOAD, self, "load")]
+
+    def serving_methods(self):
+        named = {Role.STEP: "step", Role.UPDATE: "reload", Role.PARTIAL_UPDATE: "write", Role.SLEEP: "pause"}
+        named |= {Role.SHUTDOWN: "close"}
+        return [
+            Method(Role.PASS, self, "run_pass", lambda: Pass(True)),
+            *(Method(r, self, n) for r, n in named.items()),
+        ]
+
+    def models(self, settings, wake_cost):
+        return [Model(self, None)]
+
+    def load(self):
+        pass
+
+    write = load
+
+    def attach(self, *_, **__):
+        slots = ListSlots(self, Group(self), self.device, Staging(self), _options(self.world.interval))
+        self.balancer = Balancer(slots, Live(self.start_layout), Identity(self.rank, self.cluster.instance, 1, 1))
+        self.balancer.daemon.upload_queue = self.world.uploads_of(self)
+        return self.balancer
+
+    def step(self):
+        self.balancer.step()
+
+    def reload(self):
+        self.reloaded += EXPERTS
+        self.slots = (self.start_layout[:, self.rank] + self.reloaded).tolist()
+
+    def pause(self):
+        """By hand it may last for some passes. Under the driver it is a sleep, which wipes the tables."""
+        if self.cluster.driven:
+            self.tables = None
+            return
+        if not self.balancer.health.paused:
+            self.balancer.pause(weights_change=False)
+        if self.world.random() < 0.7:
+            self.balancer.resume()
+
+    def close(self):
+        self.cluster.stopped = True
+        if not (self.cluster.driven or self.balancer.health.paused):
+            self.balancer.close()
+
+    def run_pass(self):
+        cluster, world = self.cluster, self.world
+        self.passes_run += 1
+        if self.tables is None:
+            return world.fail("a pass ran on wiped tables")
+        if cluster.served.setdefault(self.passes_run, served := self.tables.tobytes()) != served:
+            world.fail("ranks serve different layouts")
+        if self.slots != (self.tables[:, self.rank] + self.reloaded).tolist():
+            world.fail("slots differ from the layout")
+        if (least := min([rank.passes_run for rank in cluster.ranks])) > cluster.started_by_all:
+            cluster.started_by_all = least
+            world.after(0.0, self, world.after_pass)
+            cluster.progress.notify_all()
+        cluster.progress.wait_for(lambda: cluster.started_by_all >= self.passes_run - cluster.run_ahead)
+        return sleep(world.random() * 0.02)
+
+    def serve(self):
+        try:
+            if self.cluster.driven:
+                Driver(self)
+            (self.load if self.cluster.driven else self.attach)()
+            while True:
+                self._serve_one()
+        except EplbError:
+            self.cluster.raised = True
+            self.world.counts["raised"] += 1
+
+    def _serve_one(self):
+        world, cluster = self.world, self.cluster
+        self.run_pass()
+        pauses, reloads = cluster.asked_after(self.passes_run)
+        if pauses and world.random() < 0.5:
+            pauses = self.pause()
+        if not world.strikes("missed step"):
+            self.step()
+            if world.strikes("doubled step"):
+                self.step()
+        if pauses or (self.balancer.health.paused and not cluster.driven):
+            self.pause()
+        if reloads:
+            self.reload()
+        if world.strikes("close apart"):
+            self.close()
+
+    def deliver(self, event):
+        link, peer, news = event
+        if self.vote is None:
+            self.early.append(event)
+        elif not self.closed:
+            if news is None:
+                self.vote.link_lost(peer)
+            elif type(news) is int:
+                link.believed[self] = news
+                self.vote.link_made(peer)
+            else:
+                self.vote.hear(peer, news)
+            self.changed.notify_all()
+
+
+@cache
+def _options(interval):
+    return AttachOptions(interval=interval, vote_every=4)
+
+
+class Cluster:
     """The ranks of one start, and their store."""
 
-    def __init__(self, world, rank_class, size):
+    def __init__(self, world, size, instance=1):
         pick = world.pick
-        self.world, self.size, self.start = world, size, world.start
+        self.world, self.size, self.instance = world, size, instance
         self.hosts = pick((None, None, None, (0,) * size))
         self.capacity, self.fan_out = pick((2, 8) if self.hosts else (1, 2, 8)), pick((1, 2, 4))
-        self.counts_passes, self.latency = pick((False, True)), pick((0.0005, 0.005, 0.03))
+        self.driven, self.counts_passes = pick(((True, True), (False, True), (False, False)))
+        self.latency = pick((0.0005, 0.005, 0.03))
         self.run_ahead = pick((0, 0, 1, 2))  # passes that a host may queue before the others have started them
-        self.served, self.pauses, self.started_by_all, self.verdict = {}, {}, 0, b""
+        self.served, self.asked, self.gathered, self.met, self.started_by_all, self.verdict = {}, {}, {}, {}, 0, b""
         self.raised = self.stopped = False
-        self.ranks = [rank_class(self, index) for index in range(size)]
+        self.progress, self.gathering = Condition(), Condition()
+        self.ranks = [Rank(self, index) for index in range(size)]
         for rank in self.ranks:
-            rank.connect()
-        for rank in self.ranks:
-            rank.staged()
-            rank.rouse(0.0)
+            if rank.rank:
+                parent = self.ranks[parent_of(rank.rank, self.fan_out)]
+                rank.links[parent.rank] = parent.links[rank.rank] = Link(rank, parent)
+            Thread(rank.serve, rank).start()
 
-    def pauses_after(self, number):
-        if number not in self.pauses:
-            self.pauses[number] = self.world.strikes("pause apart")
-        return self.pauses[number]
+    def asked_after(self, number):
+        """Whether the ranks pause after this pass, and whether they reload."""
+        if number not in self.asked:
+            self.asked[number] = self.world.strikes("pause apart"), self.driven and self.world.strikes("reload")
+        return self.asked[number]
 
     def check(self, keys):
         if self.world.strikes("store failure"):
@@ -368,78 +417,93 @@ def _layouts(size, count=4):
 LAYOUTS = {size: _layouts(size) for size in (2, 3, 4)}
 
 
-class World:
+class World(Clock):
     """One schedule. In place of a scheduler, some other layout is sent after every third pass."""
 
-    faults, passes_with_faults = RANK_FAULTS, 6
+    faults, passes_with_faults, intervals = RANK_FAULTS, 8, (8, 64, 64, 64)
 
-    def __init__(self, seed, counts=None, rank_class=VotingRank, only=None):
-        self.seed, self.random, self.rank_class = seed, random.Random(seed).random, rank_class
-        self.counts = Counter() if counts is None else counts
+    def __init__(self, seed, counts=None, only=None):
+        super().__init__(seed, counts)
         self.rates = {fault: rate * self.pick((0, 0, 1 / 3, 1)) for fault, rate in self.faults.items()}
         if only:
             self.rates = {only: self.faults[only]}
-        self.events, self.order, self.now = [], 0, 0.0
-        size = self.pick((2, 2, 2, 3, 3, 4))
+        size, self.interval = self.pick((2, 2, 2, 3, 3, 4)), self.pick(self.intervals)
         self.start, self.layouts = LAYOUTS[size]
-        self.engine = Engine(self, rank_class, size)
+        self.cluster = Cluster(self, size)
 
-    def pick(self, choices):
-        return choices[int(self.random() * len(choices))]
+    def uploads_of(self, rank):
+        return None
 
-    def strikes(self, fault):
-        if (rate := self.rates.get(fault)) and self.random() < rate:
-            self.counts[fault] += 1
-            return True
-        return False
-
-    def fail(self, promise):
-        raise ViolationError(f"seed {self.seed}: {promise}")
-
-    def after(self, delay, rank, action, argument):
-        self.order += 1
-        heappush(self.events, (self.now + delay, self.order, rank, action, argument))
-
-    def turn(self):
-        if not self.events:
-            return False
-        time, order, rank, action, argument = heappop(self.events)
-        if time > self.now:
-            self.now = time
-        if rank.frozen_until <= time and self.rates.get("freeze") and self.strikes("freeze"):
-            rank.frozen_until = time + self.random() * 3 * TIMEOUT
-        if rank.frozen_until > time:
-            heappush(self.events, (rank.frozen_until, order, rank, action, argument))
-        elif rank.engine is self.engine:
-            action(argument)
-        return True
-
-    def after_step(self, rank):
-        pass
-
-    def after_pass(self):
-        ranks = self.engine.ranks
-        if self.engine.started_by_all % 3 == 1 and not all(rank.migration.pending_plan for rank in ranks):
-            plan = ranks[0].migration.live.version, self.pick(self.layouts)
-            for rank in ranks:
-                self.after(self.random() * 0.01, rank, rank.daemon, plan)
+    def after_pass(self, _):
+        balancers = [rank.balancer for rank in self.cluster.ranks]
+        if self.cluster.started_by_all % 3 == 1 and not all(each._migration.pending_plan for each in balancers):
+            plan = LayoutUpdate(self.pick(self.layouts), balancers[0]._migration.live.version)
+            for rank in self.cluster.ranks:
+                self.after(self.random() * 0.01, rank, rank.balancer.inbox.put, plan)
 
     def serve(self, until):
-        while not until() and not (self.engine.raised and self.now > 100):
-            if not self.turn():
-                return self.engine.raised or self.fail("the ranks wait for each other for ever")
+        while not until() and not (self.cluster.raised and self.now > 100):
+            if not self.events:
+                if not self.cluster.raised:
+                    self.fail("the ranks wait for each other for ever")
+                    raise self.violation
+                return
+            self.turn()
 
     def end_faults(self):
         self.rates = {}
 
     def run(self, recovery):
-        self.serve(lambda: self.engine.started_by_all > self.passes_with_faults)
-        engine = self.engine
-        if recovery and not (engine.raised or engine.stopped):
-            self.end_faults()
-            live, limit = engine.ranks[0].migration, engine.started_by_all + 20_000
-            plans = live.live.plans_committed
-            self.serve(lambda: live.live.plans_committed > plans or engine.started_by_all > limit)
-            if engine.started_by_all > limit:
-                self.fail("balancing did not resume after the faults")
-            self.counts["recoveries"] += 1
+        try:
+            self.serve(lambda: self.cluster.started_by_all > self.passes_with_faults)
+            if recovery and not (self.cluster.raised or self.cluster.stopped):
+                self._recover(self.cluster)
+        finally:
+            self.end()
+
+    def _recover(self, cluster):
+        self.end_faults()
+        migration, limit = cluster.ranks[0].balancer._migration, cluster.started_by_all + 20_000
+        plans = migration.live.plans_committed
+        self.serve(lambda: migration.live.plans_committed > plans or cluster.started_by_all > limit)
+        if cluster.started_by_all > limit:
+            self.fail("balancing did not resume after the faults")
+            raise self.violation
+        self.counts["recoveries"] += not cluster.raised
+
+
+@contextmanager
+def simulated():
+    """Within the block, the runtime's threads, clock and sockets are the simulation's."""
+    digests, settings, missed = {}, RuntimeSettings(scheduler="nowhere:1"), Balancer._missed
+
+    def remembered_id(version, layout):
+        key = version, layout.shape, layout.tobytes()
+        return digests.get(key) or digests.setdefault(key, plan_id(version, layout))
+
+    def counting(balancer, *arguments):
+        Clock.current.counts["missed meetings"] += balancer._identity.rank == 0
+        missed(balancer, *arguments)
+
+    threads, fan_out = simulated_threads, lambda: getcurrent().host.cluster.fan_out
+    patches = [
+        patch.multiple(_balancer, threading=threads, queue=threads, time=threads),
+        patch.multiple(_daemon, threading=threads),
+        patch.multiple(_counts, time=SimpleNamespace(perf_counter=float)),
+        patch.multiple(_vote_io, threading=threads, time=threads, Tree=Tree),
+        patch.multiple(
+            "eplb.worker._vote",
+            parent_of=lambda rank, _: parent_of(rank, fan_out()),
+            children_of=lambda rank, size, _: children_of(rank, size, fan_out()),
+        ),
+        patch.multiple(driver, attach=Rank.attach, Membership=lambda *_: None),
+        patch.multiple(RuntimeSettings, from_environment=lambda: settings),
+        patch.multiple(Balancer, _missed=counting),
+        # These are pure, have tests of their own, and would take most of the time.
+        patch.multiple(_migration, plan_id=remembered_id, check_target=lambda layout, *_: layout),
+        patch.multiple(_slots, Migration=QuickMigration),
+    ]
+    with ExitStack() as stack:
+        for each in patches:
+            stack.enter_context(each)
+        yield

@@ -2,27 +2,24 @@
 
 python tests/simulation.py --schedules 1000000
 python tests/simulation.py --schedules 10000 --scheduler
-python tests/simulation.py --released --only "missed step"
+python tests/simulation.py --only "missed step"
 """
 
 import argparse
 import gc
 import logging
+import sys
 import time
 from collections import Counter
 from contextlib import suppress
 from functools import partial
-from unittest.mock import patch
+from types import SimpleNamespace
 
-import numpy as np
-from released_vote import ReleasedRank
-from simulated_ranks import EXPERTS, RANK_FAULTS, Engine, VotingRank, World
+from simulated_ranks import RANK_FAULTS, Cluster, World, simulated
 
 from eplb.core import SchedulerError, keep_slots
 from eplb.planner import Plan
 from eplb.scheduler._job import Job
-from eplb.wire import Fault, Report, TaskType, plan_id
-from eplb.worker.agree import _migration
 
 
 class RestlessPlanner:
@@ -45,7 +42,7 @@ class RestlessPlanner:
 class ScheduledWorld(World):
     """With the real `Job`, behind a network that loses, repeats and delays."""
 
-    passes_with_faults = 30
+    passes_with_faults, intervals = 30, (3, 4, 6)
     faults = {fault: rate / 5 for fault, rate in RANK_FAULTS.items()} | {
         "loss": 0.2,
         "repeat": 0.3,
@@ -58,7 +55,6 @@ class ScheduledWorld(World):
 
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
-        self.interval, self.instance, self.load = self.pick((3, 4, 6)), 1, np.ones((1, 1, EXPERTS))
         self.start_scheduler()
 
     def start_scheduler(self):
@@ -66,37 +62,31 @@ class ScheduledWorld(World):
         self.connect()
 
     def connect(self):
-        for rank in self.engine.ranks:
-            self.job.state.roster.join(rank.index, self.engine.size, self.now)
+        for rank in self.cluster.ranks:
+            self.job.state.roster.join(rank.rank, self.cluster.size, self.now)
 
     def send(self, rank, arrive, message):
         for _ in range(0 if self.strikes("loss") else 1 + self.strikes("repeat")):
             self.after(self.random() * (0.2 if self.strikes("delay") else 0.005), rank, arrive, message)
 
-    def after_step(self, rank):
-        if rank.steps % self.interval == 0:
-            live, load = rank.migration.live, self.load
-            shared = (rank.index, self.instance, rank.steps // self.interval, 1, load[0], load, live.layout)
-            report = Report(*shared, live.version, pending_plan=rank.migration.pending_plan, last_plan=live.last_plan)
-            self.send(rank, self.upload, report)
+    def uploads_of(self, rank):
+        return SimpleNamespace(put=partial(self.send, rank, self.upload))
 
     def upload(self, message):
         self.job.receive(message.rank, message, self.now)
-        self.job.decide(self.now)
+        self.broadcast()
         decision = self.job.state.decision
         if decision and decision.kind == "error" and "stopped balancing" not in decision.reason:
             self.fail(decision)
-        self.broadcast()
 
     def broadcast(self):
-        while self.job.outbox:
-            plan = self.job.outbox.pop(0)
-            for rank in self.engine.ranks if plan.task_type is TaskType.UPDATE_LAYOUT else ():
-                self.send(rank, rank.daemon, (plan.data["base_version"], plan.data["layout"]))
+        for instruction in self.job.decide(self.now):
+            for rank in (rank for rank in self.cluster.ranks if rank.balancer):
+                self.send(rank, rank.balancer.inbox.put, instruction)
                 if self.strikes("scheduler restart"):
                     return self.start_scheduler()
 
-    def after_pass(self):
+    def after_pass(self, _):
         if self.strikes("scheduler restart"):
             self.start_scheduler()
         if self.strikes("command"):
@@ -104,12 +94,11 @@ class ScheduledWorld(World):
                 self.pick([Job.rebalance, Job.rebalance, Job.rollback, Job.pause, Job.resume])(self.job, self.now)
             self.broadcast()
         if self.strikes("dead daemon thread"):
-            rank, self.engine.stopped = self.pick(self.engine.ranks), True
-            rank.migration.stop()
-            self.send(rank, self.upload, Fault(rank.index, "dead"))
+            self.pick(self.cluster.ranks).balancer._migration.advance, self.cluster.stopped = sys.exit, True
         if self.strikes("engine restart"):
-            self.instance += 1
-            self.engine = Engine(self, self.rank_class, self.engine.size)
+            for rank in self.cluster.ranks:
+                rank.gone = True
+            self.cluster = Cluster(self, self.cluster.size, self.cluster.instance + 1)
             self.connect()
 
     def end_faults(self):
@@ -119,16 +108,10 @@ class ScheduledWorld(World):
 
 def simulate(seeds, world=World, recovery_every=1, **options):
     """Raises ViolationError at the first broken promise; returns how often each thing happened."""
-    counts, digests = Counter(), {}
-
-    def remembered_id(version, layout):
-        key = version, layout.shape, layout.tobytes()
-        return digests.get(key) or digests.setdefault(key, plan_id(version, layout))
-
+    counts = Counter()
     logging.disable()
     try:
-        # Both are pure, have tests of their own, and would take most of the time.
-        with patch.multiple(_migration, plan_id=remembered_id, check_target=lambda layout, *_: layout):
+        with simulated():
             for seed in seeds:
                 world(seed, counts, **options).run(recovery=seed % recovery_every == 0)
     finally:
@@ -141,16 +124,15 @@ if __name__ == "__main__":
     parser.add_argument("--schedules", type=int, default=100_000)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--scheduler", action="store_true", help="with the scheduler and its faults; slower")
-    parser.add_argument("--released", action="store_true", help="the first release's vote, to see the check fail")
     parser.add_argument("--only", choices=RANK_FAULTS, help="one kind of fault")
     parser.add_argument("--recovery-every", type=int, default=100, help="schedules per check that balancing resumes")
     args = parser.parse_args()
     gc.freeze()  # or each collection walks all of torch
     gc.set_threshold(20_000)
-    world, rank_class = ScheduledWorld if args.scheduler else World, ReleasedRank if args.released else VotingRank
+    world = ScheduledWorld if args.scheduler else World
     total, began, end = Counter(), time.process_time(), args.first_seed + args.schedules
     for first in range(args.first_seed, end, 50_000):
         seeds = range(first, min(first + 50_000, end))
-        total += simulate(seeds, world, args.recovery_every, rank_class=rank_class, only=args.only)
+        total += simulate(seeds, world, args.recovery_every, only=args.only)
         done, seconds = seeds.stop - args.first_seed, time.process_time() - began
         print(f"{done} schedules kept every promise, in {seconds:.0f} CPU-seconds: {dict(total)}", flush=True)

@@ -4,7 +4,6 @@ Each makes the calls that its engine makes, in the same order. Expert e's weight
 only notes where it would send tokens and what its slots hold, and `Cluster.wrong_passes` then judges all ranks' notes.
 """
 
-import contextlib
 import dataclasses
 import enum
 import sys
@@ -17,7 +16,7 @@ import torch
 from thread_ranks import on_ranks, wait_until
 
 from eplb.integrations import sglang, vllm
-from eplb.worker import Balancer, TaskPayload, TaskType
+from eplb.worker import Balancer
 
 LAYERS, EXPERTS, RANKS, SLOTS = 2, 6, 2, 4
 START = np.tile(np.arange(RANKS * SLOTS) % EXPERTS, (LAYERS, 1)).reshape(LAYERS, RANKS, SLOTS)
@@ -119,11 +118,10 @@ class Rank:
 
     @property
     def layout(self):
-        return self.balancer._term.migration.live.layout
+        return self.balancer.layout
 
     def send(self, layout):
-        plan = {"layout": layout, "base_version": self.balancer.status()["version"]}
-        self.balancer.inbox.put(TaskPayload(TaskType.UPDATE_LAYOUT, data=plan))
+        self.balancer.propose(layout)
 
     def serve_until(self, layout, **options):
         for _ in range(3000):
@@ -440,8 +438,7 @@ def _modules():
     }
 
 
-@contextlib.contextmanager
-def installed(patch):
+def install(patch):
     """The stand-ins as the engines' modules, with the runtime plug-ins registered."""
     modules = {}
     for name, members in _modules().items():
@@ -461,15 +458,7 @@ def installed(patch):
 
     patch.setattr(Balancer, "__init__", noting)
     patch.setenv("EPLB_PLUGIN", "runtime")
-    before = set(sys.modules)
-    try:
-        vllm.register(), sglang.register()
-        yield
-    finally:
-        # They have imported the stand-ins by name.
-        for name in set(sys.modules) - before:
-            if name.startswith(("eplb.integrations.vllm", "eplb.integrations.sglang")):
-                del sys.modules[name]
+    vllm.register(), sglang.register()
 
 
 ENGINES = {"vllm": Vllm, "sglang": Sglang, "vllm-ascend": Ascend}

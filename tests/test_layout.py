@@ -11,10 +11,10 @@ from eplb.core import (
     keep_slots,
     mean_over_peak,
     node_of_ranks,
-    rank_load,
     slots_per_rank,
     survivable,
 )
+from eplb.planner import rank_load
 
 
 def test_balance_is_over_ranks_within_each_step_and_layer():

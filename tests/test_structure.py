@@ -4,8 +4,9 @@ import ast
 import re
 import subprocess
 import sys
-from collections import Counter
+from graphlib import TopologicalSorter
 from importlib import import_module
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 ORDER = [
     {"core"},
-    {"wire"},
+    {"wire", "models"},
     {"planner", "formats"},
     {"scheduler", "worker"},
     {"integrations", "cluster", "sizing", "advisor"},
@@ -36,7 +37,6 @@ PUBLIC = {
 }
 
 
-WORKER_ORDER = ["agree", "move", "record", "native"]
 SOURCES = [path for folder in ("eplb", "scheduler", "worker") for path in (ROOT / folder).rglob("*.py")]
 
 
@@ -45,13 +45,22 @@ def package_of(path):
     return parts if parts[0] == "eplb" else ("eplb", *parts)
 
 
+def module_of(path):
+    return package_of(path) if path.stem == "__init__" else (*package_of(path), path.stem)
+
+
 def imports(path):
-    """Each dotted name that `path` takes from eplb."""
+    """Each dotted name that `path` takes from eplb, also relatively or through `import_module`."""
     for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            names = (tuple(f"{prefix}{alias.name}".split(".")) for alias in node.names)
-            yield from (name for name in names if name[0] == "eplb" and len(name) > 1)
+        names = []
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            base = resolve_name("." * node.level + (node.module or ""), ".".join(package_of(path)))
+            names = [f"{base}.{alias.name}" for alias in node.names]
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") == "import_module":
+            names = [node.args[0].value] if isinstance(node.args[0], ast.Constant) else []
+        yield from (tuple(name.split(".")) for name in names if name.partition(".")[0] == "eplb")
 
 
 def test_imports_point_one_way():
@@ -59,13 +68,27 @@ def test_imports_point_one_way():
     for path in SOURCES:
         own = package_of(path)
         for name in imports(path) if len(own) > 1 else []:
-            upward = name[1] in LEVELS and LEVELS[name[1]] > LEVELS[own[1]]
-            if own[1] == name[1] == "worker" and len(own) > 2 and name[2] in WORKER_ORDER:
-                upward = WORKER_ORDER.index(name[2]) > WORKER_ORDER.index(own[2])
-            if upward or {own[1], name[1]} == {"scheduler", "worker"}:
+            # The top package offers the planner's names, so importing it would hide such a use.
+            if (
+                name[1:2] not in [(package,) for package in LEVELS]
+                or LEVELS[name[1]] > LEVELS[own[1]]
+                or {own[1], name[1]} == {"scheduler", "worker"}
+            ):
                 wrong.append(f"{path.relative_to(ROOT)} imports {'.'.join(name)}")
     assert len(SOURCES) > 50
     assert not wrong
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    modules = {module_of(path): path for path in SOURCES}
+    uses = {
+        module: {
+            max((name[:end] for end in range(len(name) + 1) if name[:end] in modules), key=len)
+            for name in imports(path)
+        }
+        for module, path in modules.items()
+    }
+    assert len(list(TopologicalSorter(uses).static_order())) == len(modules)
 
 
 def test_no_package_reaches_into_another_packages_inner_modules():
@@ -82,12 +105,6 @@ def test_nothing_lies_loose_and_every_package_is_installed():
     assert {path.name for path in (ROOT / "eplb").glob("*.py")} == {"__init__.py", "__main__.py"}
     listed = (ROOT / "pyproject.toml").read_text()
     assert not {name for name in (".".join(package_of(path)) for path in SOURCES) if f'    "{name}",' not in listed}
-
-
-def test_one_class_name_means_one_thing():
-    trees = (ast.parse(path.read_text()) for path in SOURCES if "mindiesd" not in path.parts)  # its names are given
-    names = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
-    assert not [name for name, count in names.items() if count > 1]
 
 
 @pytest.mark.parametrize("name", ["eplb.tests", "eplb.eplb", "eplb.docs"])

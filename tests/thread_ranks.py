@@ -124,7 +124,7 @@ class Engine(nn.Module):
         return history
 
     def wait_staged(self):
-        wait_until(lambda: self.balancer._term.migration._commit is not None)
+        wait_until(lambda: self.balancer._migration._commit is not None)
 
     def meet(self):
         self.group.barrier().wait()

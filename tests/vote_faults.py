@@ -10,8 +10,7 @@ import torch.distributed as dist
 from slot_engine import SlotEngine
 from thread_ranks import Engine, random_layout, wait_until
 
-from eplb.worker import TaskPayload, TaskType
-from eplb.worker.agree import _vote
+from eplb.worker import TaskPayload, TaskType, _vote
 
 
 class OwnCommunication(SlotEngine):
@@ -40,12 +39,12 @@ def everywhere(engine, condition):
 @contextmanager
 def migrating(engine, seed, opened=True):
     """The block runs when a plan's vote is open. After it the plan must be committed, with every pass right."""
-    balancer, term = engine.balancer, engine.balancer._term
+    balancer = engine.balancer
     status = balancer.status()
-    layout = random_layout(term.migration.live.layout.shape, engine.num_experts, seed)
+    layout = random_layout(balancer._migration.live.layout.shape, engine.num_experts, seed)
     balancer.inbox.put(TaskPayload(TaskType.UPDATE_LAYOUT, data={"layout": layout, "base_version": status["version"]}))
     if opened:
-        wait_until(lambda: term.voter._vote.order.call == _vote.MEET)
+        wait_until(lambda: balancer._voter._vote.order.call == _vote.MEET)
         everywhere(engine, True)
     yield
     for _ in range(20_000):
@@ -108,7 +107,7 @@ def misuse(group, kind, misuses=MISUSES):
 
 def freeze_at(balancer, point, progress):
     """Stop this process just before or after its n-th message or call to the store. Returns the points passed."""
-    passed, voter = [], balancer._term.voter
+    passed, voter = [], balancer._voter
 
     def pass_point():
         passed.append(True)
@@ -125,7 +124,7 @@ def freeze_at(balancer, point, progress):
 
 def on_a_process(progress):
     """Returns how often this rank was frozen."""
-    _vote.LEAST_PATIENCE, _vote.MOST_PATIENCE = 0.05, 0.1
+    _vote.LEAST_WAIT_SECONDS, _vote.MOST_PATIENCE = 0.05, 0.1
     group, freezes = dist.group.WORLD, 0
     for kind in ENGINES:
         misuse(group, kind)

@@ -1,19 +1,20 @@
 """What runs inside a rank."""
 
 from eplb.wire import TaskPayload, TaskType
-from eplb.worker._attach import attach, job_and_tls as job_and_tls
-from eplb.worker._balancer import Balancer
-from eplb.worker._daemon import TASK_DISPATCHER
-from eplb.worker._device import (
-    BACKENDS as BACKENDS,
-    Device as Device,
-    device_api as device_api,
-    resolve_device as resolve_device,
-)
-from eplb.worker._engine import Engine, Weights as Weights
-from eplb.worker._link import connect_to_schedule_manager
-from eplb.worker._queues import check_rank as check_rank, construct_expert_info_transfer_pool, expert_info_transfer_pool
-from eplb.worker.native import DynamicDispatcher, ExpertLoadCollector, ExpertParallelLayer, parse_module, start_layout
+
+from ._attach import attach, check_rank, construct_expert_info_transfer_pool, expert_info_transfer_pool, job_and_tls
+from ._balancer import Balancer
+from ._daemon import TASK_DISPATCHER
+from ._device import BACKENDS, Device, device_api, resolve_device
+from ._engine import Engine, Weights
+from ._host_store import HostStore, find_hosts, lack_of_room
+from ._link import connect_to_schedule_manager
+from ._membership import Membership, rank_and_size
+from ._migration import Migration
+from ._options import MoveOptions
+from ._rows import RowFormat, copy_bytes
+from ._staging import SOURCES, make_staging, start_exchange
+from .native import DynamicDispatcher, ExpertLoadCollector, ExpertParallelLayer, parse_module, start_layout
 
 # Public. The other names above are for eplb's own packages.
 __all__ = [

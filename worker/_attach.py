@@ -1,8 +1,8 @@
-"""Starting the balancer on an engine."""
+"""Starting the balancer on an engine, also as a thread and its queues under MindIE-SD's names."""
 
-import logging
 import os
 import secrets
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -12,20 +12,20 @@ from numpy.typing import ArrayLike
 from torch import nn
 
 from eplb.core import InvalidArgumentError, check_choice, check_layout
-from eplb.wire import MODES, plan_id
-from eplb.worker._balancer import Balancer
-from eplb.worker._device import Device, resolve_device
-from eplb.worker._engine import Engine
-from eplb.worker._regroup import check_can_regroup, gather_pasts, refill
-from eplb.worker._selftest import run_self_test
-from eplb.worker._settings import AttachOptions
-from eplb.worker._slots import REPLICA_RULES, Slots, widths_of
-from eplb.worker.agree import Live, Membership, check_target
-from eplb.worker.move import SOURCES, copy_slots, make_staging, without_twins
-from eplb.worker.native import NativeEngine
-from eplb.worker.record import Identity
+from eplb.wire import MODES, parse_address, plan_id, resolve_key
 
-log = logging.getLogger("eplb.worker")
+from ._balancer import Balancer
+from ._counts import Identity
+from ._daemon import means_stop
+from ._device import Device, resolve_device
+from ._engine import Engine
+from ._membership import Membership, rank_and_size
+from ._migration import Live, check_target
+from ._options import AttachOptions, MoveOptions
+from ._regroup import check_can_regroup, gather_survivors, refill
+from ._slots import Slots, widths_of
+from ._staging import make_staging
+from .native import NativeEngine, parse_module
 
 
 def _engine_of(model: object, membership: Membership) -> Engine:
@@ -65,33 +65,9 @@ def _check_engine(engine: Engine, ranks: int) -> tuple[np.ndarray, torch.device]
     return layout, resolve_device(devices.pop())
 
 
-def _check_options(counts: dict[str, int], experts: int, ranks: int) -> None:
-    for name, value in counts.items():
-        if not isinstance(value, int) or value < 1:
-            raise InvalidArgumentError(f"{name} is {value!r}; expected a whole number of 1 or more.")
-    if ranks % counts["nodes"] or experts % counts["groups"]:
-        raise InvalidArgumentError(
-            f"{counts['nodes']} nodes must divide the {ranks} ranks, and "
-            f"{counts['groups']} groups the {experts} experts."
-        )
-
-
 def job_and_tls(job: str | None, tls_ca: str | None) -> tuple[str, str | None]:
     """As given, or else from the environment."""
     return job or os.environ.get("EPLB_JOB") or "default", tls_ca or os.environ.get("EPLB_TLS_CA")
-
-
-def _make_ready(slots: Slots, layout: np.ndarray) -> np.ndarray:
-    """Bring the slots into a state from which they can be moved. Returns their layout."""
-    slots.agree_on_dispatch()
-    slots.match_replicas(layout)
-    layout, copies = without_twins(layout, slots.engine.num_experts)
-    if copies:
-        log.info("%d slots repeated an expert of their own rank, and were given another", len(copies))
-        copy_slots(slots.engine, copies, slots.membership, slots.device)
-        slots.write_tables(layout)
-    slots.staging.open(layout, slots.membership)
-    return layout
 
 
 def attach(
@@ -136,57 +112,109 @@ def attach(
     transfer_group with source="peer": a device group of the same ranks, made for this alone. Experts then go from
                    device to device between two passes, not through host memory
     """
-    if not (isinstance(timeout, int | float) and 0 < timeout <= 1e6):
-        raise InvalidArgumentError(f"timeout is {timeout!r}; expected seconds, above 0 and at most a million.")
-    membership = Membership(group, timeout)
+    membership = Membership(group, MoveOptions.read({"timeout": timeout}).timeout)
     job, tls_ca = job_and_tls(job, tls_ca)
-    address = scheduler or os.environ.get("EPLB_SCHEDULER")
-    settings = AttachOptions(address, auth_key, job, tls_ca, interval, vote_every, source, checksum, nodes, groups)
-    pasts = gather_pasts(membership, None)
-    joining = any(pasts)  # the other ranks are in regroup()
+    given: dict[str, Any] = {
+        "scheduler": scheduler or os.environ.get("EPLB_SCHEDULER"),
+        "auth_key": auth_key,
+        "job": job,
+    }
+    given |= {"tls_ca": tls_ca and os.fspath(tls_ca), "interval": interval, "vote_every": vote_every, "source": source}
+    given |= {"staging_bytes": staging_bytes, "checksum": checksum, "nodes": nodes, "groups": groups}
+    survivors = gather_survivors(membership, None)
+    joining = any(survivors)  # the other ranks are in regroup()
 
     def inspect() -> tuple[Slots, np.ndarray, np.ndarray | None]:
         engine = _engine_of(model, membership)
         live, place = _check_engine(engine, membership.size)
+        options = AttachOptions.read(given | {"replicas": replicas or engine.replica_rule})
         if self_test is not None and not callable(self_test):
             raise InvalidArgumentError(f"self_test is {self_test!r}; expected a function that runs the model once.")
         # A newcomer takes the number of nodes from the others.
-        counts = {"interval": interval, "vote_every": vote_every, "nodes": 1 if joining else nodes, "groups": groups}
-        sizes = {} if staging_bytes is None else {"staging_bytes": staging_bytes}
-        _check_options(counts | sizes, engine.num_experts, membership.size)
-        rule = replicas or ("warn" if isinstance(engine, NativeEngine) else "refuse")
-        check_choice("source", source, SOURCES)
-        check_choice("replicas", rule, REPLICA_RULES)
-        settings.check_link()
+        if (membership.size % options.nodes and not joining) or engine.num_experts % options.groups:
+            raise InvalidArgumentError(
+                f"{nodes} nodes must divide the {membership.size} ranks, and "
+                f"{groups} groups the {engine.num_experts} experts."
+            )
+        if options.scheduler:  # before the weights are copied, which can take minutes
+            parse_address(options.scheduler)
+            resolve_key(auth_key)
         device = Device(place)
-        staging = make_staging(source, engine, device, staging_bytes, checksum, transfer_group)
-        slots = Slots(engine, membership, device, staging, rule)
+        staging = make_staging(source, engine, device, options.staging_bytes, options.checksum, transfer_group)
+        slots = Slots(engine, membership, device, staging, options)
         if joining:
             check_can_regroup(engine)
         return slots, live, None if layout is None or joining else slots.check_layout(layout)
 
     slots, live, wanted = membership.together(inspect)
-    member = secrets.randbits(62)
+    member, nodes, groups = secrets.randbits(62), slots.options.nodes, slots.options.groups
     if joining:
-        start, identity = refill(slots, settings, pasts, Live(live), member)
-        slots.unknown[:] = False
+        start, identity = refill(slots, survivors, Live(live), member)
     else:
-        membership.check_same(
-            {
-                **settings.shared(slots),
-                "nodes": nodes,
-                "self_test": self_test is not None,
-                "the layout's digest": plan_id(0, live),
-                "the digest of the layout to move to": None if wanted is None else plan_id(0, wanted),
-            }
-        )
-        live = _make_ready(slots, live)
+        digests = {"the layout's digest": plan_id(0, live)}
+        digests["the digest of the layout to move to"] = 0 if wanted is None else plan_id(0, wanted)
+        slots.check_same(nodes=nodes, self_test=self_test is not None, **digests)
+        live = slots.make_movable(live)
         if self_test is not None:
-            run_self_test(slots, live, self_test)
+            slots.self_test(live, self_test)
         start = Live(live if wanted is None else slots.migrate(live, wanted))
         slots.staging.bytes_moved = 0
         identity = Identity(membership.rank, membership.gather(secrets.randbits(62))[0], nodes, groups, 0, member)
-    balancer = Balancer(slots, settings, start, identity)
-    if isinstance(slots.engine, NativeEngine):
-        slots.engine.belong_to(balancer.lifecycle)
+    balancer = Balancer(slots, start, identity)
+    slots.engine.on_attach(balancer)
     return balancer
+
+
+def _check_device(module: nn.Module, device: str | torch.device | int) -> None:
+    for dispatcher in parse_module(module)[0][:1]:
+        actual = dispatcher.state.table.device
+        if resolve_device(f"{actual.type}:{device}" if isinstance(device, int) else device) != actual:
+            raise InvalidArgumentError(f"device is {device}, but the experts are on {actual}.")
+
+
+def check_rank(rank_in_group: int, group: Any) -> None:
+    rank, _ = rank_and_size(group)
+    if rank_in_group != rank:
+        raise InvalidArgumentError(
+            f"rank_in_group is {rank_in_group}, but this is rank {rank}. "
+            "If the expert-parallel ranks are a subset of the world, pass their `group`."
+        )
+
+
+def construct_expert_info_transfer_pool(
+    *,
+    module: nn.Module,
+    rank_in_group: int,
+    device: str | torch.device | int,
+    ip: str,
+    port: int,
+    auth_key: str | bytes | None,
+    **options: Any,
+) -> tuple[threading.Thread, Any]:
+    """Attach with `attach`'s `options`, and end a step after each call of `module`.
+
+    Returns the daemon thread and its instruction queue, on which None or "exit" stops it.
+    """
+    check_rank(rank_in_group, options.get("group"))
+    _check_device(module, device)
+    balancer = attach(module, f"{ip}:{port}", auth_key=auth_key, **options)
+    module.register_forward_hook(torch.compiler.disable(lambda *_: balancer.step()))
+    return balancer.thread, balancer.inbox
+
+
+def expert_info_transfer_pool(
+    module: nn.Module, instruction_queue: Any, upload_queue: Any, device: str | torch.device | int
+) -> None:
+    """A thread's body: serve an attached `module` from these queues, until None or "exit" comes."""
+    _check_device(module, device)
+    dispatchers, _ = parse_module(module)
+    balancer = dispatchers[0].state.balancer() if dispatchers else None
+    if balancer is None or balancer.health.closed:
+        # Attaching here, beside a running forward pass, would start the ranks' step counts at different passes.
+        raise InvalidArgumentError("the module is not attached. Call attach(module) first, and step() what it returns.")
+    balancer.daemon.upload_queue = upload_queue
+    try:
+        while not means_stop(instruction := instruction_queue.get()):
+            balancer.inbox.put(instruction)
+    finally:
+        balancer.close()

@@ -1,27 +1,27 @@
-"""The engine's handle on a running balancer."""
+"""The engine's handle on a running balancer: its threads and its health."""
 
 import logging
 import queue
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from eplb.core import EplbError, InvalidArgumentError, LayoutError, TransferError, check_choice
-from eplb.wire import PHASES, TaskPayload, TaskType, plan_id
-from eplb.worker._daemon import WAKE, DaemonThread
-from eplb.worker._lifecycle import Lifecycle, State
-from eplb.worker._regroup import regroup
-from eplb.worker._reload import rearrange, take_up_weights
-from eplb.worker._settings import AttachOptions
-from eplb.worker._slots import Slots
-from eplb.worker._term import Term
-from eplb.worker.agree import Live
-from eplb.worker.record import Identity
+from eplb.wire import PHASES, LayoutUpdate, plan_id, resolve_key
+
+from ._counts import CountWindows, Identity, Reporter
+from ._daemon import BlockEnded, DaemonThread, Signal
+from ._health import Doubt
+from ._link import Link
+from ._migration import Live
+from ._regroup import regroup
+from ._slots import SlotCopy, Slots, without_twins
+from ._vote_io import Voter
 
 log = logging.getLogger("eplb.worker")
 
@@ -29,31 +29,80 @@ log = logging.getLogger("eplb.worker")
 class Balancer:
     """Made by `attach`. Every rank calls `step()` after each forward pass."""
 
-    def __init__(self, slots: Slots, settings: AttachOptions, live: Live, identity: Identity) -> None:
-        self._slots, self._settings, self._staging = slots, settings, slots.staging
+    def __init__(self, slots: Slots, live: Live, identity: Identity) -> None:
+        self._slots, self._staging, self.health = slots, slots.staging, slots.health
         self._ranks_per_node = slots.membership.size // identity.nodes if identity.nodes > 1 else 0
+        # A device that runs behind its host makes ranks differ by a few steps for a moment.
+        self._lag_allowed = max(4, slots.options.interval // 2)
+        self._twins: list[SlotCopy] = []  # to be made at the end of a reload
         self.inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
-        self.lifecycle = Lifecycle(self)
-        self._term = term = Term(slots, settings, live, identity, self.inbox, self._complain)
-        self.daemon = DaemonThread(term.migration, term.reporter, term.link, term.voter.refresh)
+        self.daemon = DaemonThread(self.health)
+        self._join_group(live, identity)
         self.thread = threading.Thread(target=self._run_daemon, name="eplb-daemon", daemon=True)
         self.thread.start()
 
-    def _complain(self, problem: str) -> None:
-        self.daemon.complain(problem)
+    def _join_group(self, live: Live, identity: Identity) -> None:
+        """Make all that belongs to one group of ranks. They call it together."""
+        slots, options = self._slots, self._slots.options
+        slots.wait_for_device()
+        migration = slots.new_migration(live.layout, lambda: self.inbox.put(Signal.WAKE), self.health)
+        migration.live = live
+        windows = CountWindows(slots.engine, slots.device, options.interval)
+        with ExitStack() as undo:
+            link = slots.membership.together(lambda: self._connect(identity, undo))
+            self._voter = Voter(
+                slots.membership,
+                migration,
+                sync_every=min(options.vote_every, options.interval),
+                wait_for_device=slots.wait_for_device,
+                catch_up=self._catch_up,
+                missed=self._missed,
+                won_unheard=self._leave_out_windows,
+            )
+            undo.pop_all()
+        self._identity, self._migration, self._windows, self._link = identity, migration, windows, link
+        self._steps, self._first_pass = 0, slots.engine.passes()
+        self._reporter = Reporter(windows, slots.engine, slots.staging, identity)
+        self.daemon.work_for(migration, self._reporter, self._voter.refresh)
+        self.daemon.upload_queue = link or self.daemon.upload_queue
+
+    def _connect(self, identity: Identity, undo: ExitStack) -> Link | None:
+        options = self._slots.options
+        if not options.scheduler:
+            log.warning("no scheduler was given and EPLB_SCHEDULER is not set, so no plan will come")
+            return None
+        link = Link(
+            options.scheduler,
+            resolve_key(options.auth_key),
+            rank=identity.rank,
+            ranks=self._slots.membership.size,
+            deliver=self.inbox.put,
+            job=options.job,
+            tls_ca=options.tls_ca,
+            instance=identity.instance,
+            epoch=identity.epoch,
+            reconnected=lambda: self.inbox.put(Signal.RECONNECTED),
+        )
+        undo.callback(link.close)
+        return link
+
+    def _leave_group(self) -> None:
+        self._voter.close()
+        if self._link:
+            self._link.close()
 
     def _run_daemon(self) -> None:
         self._slots.device.ignore_captures()
         self.daemon.run(self.inbox)
         # After a failure the link stays, so that every scheduler to come learns the reason.
-        if not self.daemon.failed:
+        if not self.health.failed:
             self._let_go()
 
     def _let_go(self) -> None:
         with self.daemon.gate:
-            self._term.close()
+            self._leave_group()
             self._staging.release()
-            self.lifecycle.close()
+            self.health.close()
 
     def step(self, count: bool = True, phase: str | None = None) -> None:
         """End a step: every rank calls it after each pass, idle or not, and outside any captured or compiled graph.
@@ -62,83 +111,110 @@ class Balancer:
         dummy passes should be. `phase` is "prefill" or "decode" where the engine knows it. If it raises LayoutError,
         the next pass must not run.
         """
-        slots, term = self._slots, self._term
-        if slots.doubt:
-            raise LayoutError(
-                f"rank {term.identity.rank} must not serve: {slots.doubt}. On all ranks, regroup, or reload the "
-                "slots in a pause and give resume() their layout."
-            )
-        if self.lifecycle.state is State.RUNNING:
-            if slots.device.is_capturing:
+        health, voter = self.health, self._voter
+        self.check_may_serve()
+        if health.closed:
+            return
+        if not health.paused:
+            if self._slots.device.is_capturing:
                 raise InvalidArgumentError(
                     "step() was called during a graph capture, which would record it. Capture inside "
                     "`with balancer.paused(weights_change=False):`, and step outside the graph."
                 )
-            if phase is not None:
+            if phase is not None and phase not in PHASES:
                 check_choice("phase", phase, PHASES)
-            term.count(count, phase, recording=not self.daemon.stop_reason)
-        elif self.lifecycle.closed:
-            return
+            # Before the vote, since an engine may count by slot, and a commit gives the slots other experts.
+            self._count(count, phase)
+            if voter.most_steps - self._steps > self._lag_allowed:
+                self._catch_up(voter.most_steps)
         try:
-            term.vote()
+            first = self._first_pass
+            voter.step(self._steps, None if first is None else (self._slots.engine.passes() or 0) - first)
         except BaseException as error:
-            if term.voter.in_doubt:
-                slots.doubt = f"the others may have switched layout without it ({error!r})"
-                slots.unknown |= not term.migration.intact
-                self._show_hindrance()
+            if voter.in_doubt:
+                health.doubt(Doubt.LAYOUT, f"the others may have switched layout without it ({error!r})")
+                self.daemon.show_health()
             raise
 
-    def _show_hindrance(self) -> None:
-        hindrance = self._slots.doubt or self._slots.stale
-        if hindrance != self.daemon.hindrance:
-            self.daemon.hindrance = self.daemon.last_error = hindrance
-        if self._slots.doubt or self.daemon.failed:
-            self.daemon.report_standing()
-        self._term.voter.set_available(not hindrance)
+    def check_may_serve(self) -> None:
+        if not self.health.may_serve:
+            raise LayoutError(
+                f"rank {self._identity.rank} must not serve: {self.health.reason}. Start the engine again, or on all "
+                "ranks regroup, or reload the slots in a pause and give resume() their layout."
+            )
+
+    def _count(self, count: bool, phase: str | None) -> None:
+        self._steps += 1
+        if not self.health.stopped and (block := self._windows.end_step(count, phase)) is not None:
+            self.inbox.put(BlockEnded(block, self._migration.live))
+
+    def _catch_up(self, steps: int) -> None:
+        """Make up for missed calls of `step()`, so that this rank's windows end with the others'."""
+        while self._steps < steps:
+            self._count(False, None)
+
+    def _leave_out_windows(self) -> None:
+        """The others may have ended them before this commit, and the scheduler would take that for a split."""
+        self._reporter.first_window = (self._steps + self._lag_allowed) // self._windows.interval + 1
+
+    def _missed(self, absent: int, failures: int) -> None:
+        cause = f"rank {absent} did not come in time" if absent >= 0 else "the ranks did not meet after the same pass"
+        problem = f"a commit was put off: {cause}. Every rank must call step() once after each forward pass."
+        if failures > 2:  # a frozen rank alone explains two
+            self.health.note(problem)
+        elif self._identity.rank in (0, absent):
+            log.warning("rank %d: %s", self._identity.rank, problem)
 
     def status(self) -> dict[str, Any]:
         """This rank's view, as plain data. Safe on any thread."""
-        term, stopped = self._term, self.daemon.stop_reason or self._slots.doubt
-        live, link = term.migration.live, term.link
+        live, link = self._migration.live, self._link
         return {
-            "rank": term.identity.rank,
-            "state": "stopped" if stopped else "paused" if self.lifecycle.paused else "running",
+            "rank": self._identity.rank,
+            "state": self.health.state,
             "connected": bool(link and link.connected),
-            "steps": term.steps,
+            "steps": self._steps,
             "version": live.version,
             "layout_id": plan_id(0, live.layout),
-            "plan_pending": bool(term.migration.pending_plan),
+            "plan_pending": bool(self._migration.pending_plan),
             "plans_committed": live.plans_committed,
             "experts_moved": live.experts_moved,
             "bytes_moved": self._staging.bytes_moved,
             "staging_bytes": self._staging.pool_bytes,
-            "last_error": self.daemon.last_error or (link.last_error if link else ""),
+            "last_error": self.health.last_error or (link.last_error if link else ""),
         }
+
+    @property
+    def layout(self) -> np.ndarray:
+        return self._migration.live.layout
+
+    def propose(self, layout: np.ndarray) -> None:
+        """Move to `layout` in the background, if all ranks propose it between the same two passes."""
+        self.inbox.put(LayoutUpdate(layout, self._migration.live.version))
 
     def pause(self, weights_change: bool = True) -> None:
         """Keep the balancer off the device until `resume()`: for a weight reload, a sleep or a graph capture.
 
         It waits for no other rank. While any rank is paused, nothing moves on any.
         """
-        if self.lifecycle.paused:
-            raise InvalidArgumentError("the balancer is already paused; pauses do not nest.")
-        term, timeout = self._term, self._slots.membership.timeout
-        term.voter.set_available(False)
-        deadline = time.monotonic() + timeout
-        # A sleep would wipe a window that is still to be reported.
-        while term.windows.awaits_download and self.thread.is_alive() and time.monotonic() < deadline:
-            time.sleep(0.001)
-        if not self.daemon.gate.acquire(timeout=timeout):
-            self._show_hindrance()
-            raise TransferError(f"a transfer did not end within {timeout:g} s, so the balancer cannot pause.")
-        self.lifecycle.pause(weights_change)
+        self.health.pause()
+        timeout, held = self._slots.membership.timeout, False
         try:
-            term.migration.unstage()
-        except TransferError as error:
-            self.daemon.complain(str(error))
+            self._voter.withdraw()
+            deadline = time.monotonic() + timeout
+            # A sleep would wipe a window that is still to be reported.
+            while self._windows.awaits_download and self.thread.is_alive() and time.monotonic() < deadline:
+                time.sleep(0.001)
+            if not (held := self.daemon.gate.acquire(timeout=timeout)):
+                raise TransferError(f"a transfer did not end within {timeout:g} s, so the balancer cannot pause.")
+            try:
+                self._migration.unstage()
+            except TransferError as error:
+                self.health.note(str(error))
         except BaseException:
-            self._leave_pause()
+            self._leave_pause(held)
             raise
+        if weights_change:
+            self.health.begin_reload()
 
     def resume(self, layout: ArrayLike | None = None) -> None:
         """End a pause, and write the tables again.
@@ -146,27 +222,56 @@ class Balancer:
         If the weights may have changed, all ranks call it between the same two passes, and it raises if they do not.
         `layout` `[layers, ranks, slots]` is what the slots now hold, if a reload did not follow the live layout.
         """
+        self._resume(layout, reload_failed=False)
+
+    def _resume(self, layout: ArrayLike | None, reload_failed: bool) -> None:
         self._need_pause()
-        slots, term, live = self._slots, self._term, self._term.migration.live
+        slots, health, live = self._slots, self.health, self._migration.live
         # Refused while still paused, since the old tables may not fit the slots.
         held = live.layout if layout is None else slots.check_layout(layout)
-        jointly = layout is not None or self.lifecycle.state is State.RELOADING
         try:
             if layout is not None:
-                slots.unknown[:], term.migration.intact = False, True
+                health.begin_reload()
+                health.unknown_slots[:], self._twins = False, []
             if not np.array_equal(held, live.layout):
-                slots.doubt = "it resumed with another layout, which the other ranks did not confirm"
-                term.migration.adopt(held, live.version + 1)
+                health.doubt(Doubt.LAYOUT, "it resumed with another layout, which the other ranks did not confirm")
+                self._migration.adopt(held, live.version + 1)
             # A sleep may have dropped the contents of every buffer.
-            doubt, slots.doubt = slots.doubt, "its tables could not be written after a pause"
-            slots.write_tables(held)
-            slots.doubt = doubt
-            term.windows.forget()
+            with health.doubt_on_error(Doubt.LAYOUT, "its tables could not be written after a pause"):
+                slots.write_tables(held)
+            self._windows.forget()
             self._staging.refresh(held, False)
-            if jointly:
-                take_up_weights(slots, term, bool(self.daemon.stop_reason))
+            if health.reloading:
+                incomplete = "a reload did not complete on all ranks, so nothing moves until one does"
+                with health.doubt_on_error(Doubt.WEIGHTS, incomplete):
+                    slots.wait_for_device()
+                    with slots.membership.jointly():
+                        self._take_up_weights(reload_failed)
         finally:
             self._leave_pause()
+
+    def _take_up_weights(self, failed: bool) -> None:
+        """Confirm that all ranks hold one layout, and bring the replicas and the host store up to date."""
+        slots, health, live = self._slots, self.health, self._migration.live
+        mine = [plan_id(0, live.layout), live.version, bool(health.unknown_slots.any()), failed, health.closed]
+        digests, versions, unknown, failures, closed = zip(*slots.membership.gather(mine), strict=True)
+        if len(set(digests)) > 1 or any(unknown):
+            health.doubt(Doubt.LAYOUT, "the ranks resumed with different layouts")
+            raise InvalidArgumentError(f"{health.reason}. Give all of them the one that their slots hold.")
+        slots.copy(self._twins)
+        self._twins = []
+        health.confirm(Doubt.LAYOUT)
+        self._migration.adopt(live.layout, max(versions))
+        self._first_pass = slots.engine.passes()
+        self._voter.start_afresh()
+        if any(failures):
+            return health.doubt(Doubt.WEIGHTS, f"a reload failed on rank {failures.index(True)}")
+        # Also if a rank has stopped balancing: it still serves from its spare slots.
+        slots.match_replicas(live.layout)
+        if any(closed):
+            return health.doubt(Doubt.WEIGHTS, f"rank {closed.index(True)} has closed, and let go of its host store")
+        self._staging.refresh(live.layout, True)
+        return health.confirm(Doubt.WEIGHTS)
 
     @contextmanager
     def paused(self, weights_change: bool = True) -> Iterator[None]:
@@ -175,68 +280,97 @@ class Balancer:
         try:
             yield
         except BaseException as error:
-            self._slots.stale = "the block inside paused() raised an error, so its slots may be half reloaded"
-            self.daemon.give_up(self._slots.stale)
+            reason = "the block inside paused() raised an error, so its slots may be half reloaded"
+            self.health.doubt(Doubt.WEIGHTS, reason)
+            self.health.stop(reason, failed=True)
             if isinstance(error, Exception):  # the other ranks wait to meet this one; Ctrl-C must not wait
                 with suppress(EplbError):
-                    self.resume()
+                    self._resume(None, reload_failed=True)
             else:
                 self._leave_pause()
             raise
         self.resume()
 
     def _need_pause(self) -> None:
-        if not self.lifecycle.paused:
+        if not self.health.paused:
             raise InvalidArgumentError("the balancer is not paused. Call pause() first.")
 
-    def _leave_pause(self) -> None:
-        self.lifecycle.resume()
-        self.daemon.gate.release()
-        self._show_hindrance()
-        self.inbox.put(WAKE)
+    def _leave_pause(self, holds_gate: bool = True) -> None:
+        self.health.resume()
+        if holds_gate:
+            self.daemon.gate.release()
+        self.daemon.show_health()
+        self.inbox.put(Signal.WAKE)
 
-    def rearrange(self, layout: ArrayLike) -> None:
-        """For eplb's plug-ins. In a pause, on all ranks: move to exactly `layout`, as a loader may need."""
+    def prepare_reload(self, layout: np.ndarray) -> None:
+        """In a pause, on all ranks: fill the slots exactly as `layout` says, for a loader that expects it.
+
+        `layout` may have an expert twice on a rank. `resume()` then gives the second slot another expert again.
+        """
         self._need_pause()
-        rearrange(self._slots, self._term, layout, closed=bool(self.daemon.stop_reason) and not self.daemon.failed)
+        slots, health, live, membership = self._slots, self.health, self._migration.live, self._slots.membership
+        wanted, twins = without_twins(layout, slots.engine.num_experts)
+        moves = not np.array_equal(wanted, live.layout)
+
+        def check() -> None:
+            obstacle = health.reason or ("the balancer is closed" if health.closed else "")
+            if obstacle and moves:
+                raise TransferError(f"the experts cannot be moved: {obstacle}.")
+
+        slots.wait_for_device()
+        with membership.jointly():
+            membership.together(check)
+            membership.check_same({"their layouts": [plan_id(0, each) for each in (live.layout, layout)]})
+            if moves and any(membership.gather(self._migration.unlinked)):
+                self._staging.open(live.layout, membership, keep=True)
+            with health.doubt_on_error(Doubt.LAYOUT, "its experts were rearranged only in part", writes_slots=True):
+                reached = slots.migrate(live.layout, wanted) if moves else wanted
+                membership.together(lambda: slots.reorder(reached, layout))
+                slots.write_tables(wanted)  # loaders and savers may look at them
+        self._migration.adopt(wanted, live.version + moves)
+        health.begin_reload()
+        if twins:
+            self._twins = twins
+            health.doubt(Doubt.LAYOUT, "a reload did not complete on all ranks, and left slots with other experts")
 
     def regroup(self, group: Any) -> None:
         """Go on as a rank of `group`, after ranks died, left or joined. Ranks that join call `attach` meanwhile.
 
         If it raises, no pass may run until a later call succeeds.
         """
-        if self.lifecycle.state is not State.RUNNING:
+        slots, health, membership = self._slots, self.health, self._slots.membership
+        if health.paused or health.closed:
             raise InvalidArgumentError("a paused or closed balancer cannot regroup. Resume it, or attach again.")
-        slots, old, membership = self._slots, self._term, self._slots.membership
         self.pause(weights_change=False)
         try:
-            live, identity = regroup(slots, self._settings, old, group, self._ranks_per_node)
-            old.close()
-            self._term = term = Term(slots, self._settings, live, identity, self.inbox, self._complain)
-            uploads = term.link or self.daemon.upload_queue
-            self.daemon.work_for(term.migration, term.reporter, uploads, term.voter.refresh)
-            if self.daemon.stop_reason:
-                term.migration.stop()
-            slots.doubt, slots.stale, slots.unknown[:] = "", "", False
+            health.doubt(Doubt.LAYOUT, "a regroup did not complete")
+            self._voter.close()
+            joined = regroup(slots, self._migration.live, self._identity, group, self._ranks_per_node)
+            self._leave_group()
+            self._join_group(*joined)
+            for doubt in Doubt:
+                health.confirm(doubt)
         except BaseException:
             slots.membership = membership
             raise
         finally:
             self._leave_pause()
 
-    def close(self) -> None:
+    def close(self, timeout: float | None = None) -> None:
         """Stop the threads and free the store and the pool. The model goes on serving its live layout."""
-        if self.lifecycle.paused:
+        if self.health.paused:
             raise InvalidArgumentError("the balancer cannot be closed while it is paused. Resume it first.")
-        self._term.migration.stop()
-        self._term.voter.set_available(False)
-        # So that the scheduler's totals are final. Taken here, since it must follow this thread's stream.
-        self.inbox.put(TaskPayload(TaskType.PROFILE, data={"so_far": self._term.windows.so_far()}))
-        self.inbox.put(None)
-        self.thread.join(self._slots.membership.timeout)
+        self.health.stop("it was closed", failed=False)
+        try:
+            self._voter.withdraw()
+            # So that the scheduler's totals are final. Taken here, since it must follow this thread's stream.
+            self.inbox.put(BlockEnded(self._windows.so_far(), self._migration.live, full=False))
+        finally:
+            self.inbox.put(None)
+        self.thread.join(timeout or self._slots.membership.timeout)
         if self.thread.is_alive():
-            log.error("rank %d: its daemon thread did not stop in time", self._term.identity.rank)
-        elif not self.lifecycle.closed:
+            log.error("rank %d: its daemon thread did not stop in time", self._identity.rank)
+        elif not self.health.closed:
             self._let_go()
 
     def __enter__(self) -> "Balancer":

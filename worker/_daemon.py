@@ -1,22 +1,30 @@
 """The daemon thread: instructions in, reports out."""
 
-import logging
+import enum
 import threading
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from eplb.core import EplbError, InvalidArgumentError
-from eplb.wire import Fault, Report, TaskPayload, TaskType
-from eplb.worker.agree import Migration
-from eplb.worker.record import Reporter
+from eplb.wire import Fault, LayoutUpdate, Report, ShiftRequest, TaskPayload, TaskType
 
-log = logging.getLogger("eplb.worker")
+from ._counts import CountBuffer, Reporter
+from ._health import Health
+from ._migration import Live, Migration
 
-# Carries no instruction; the thread only looks whether there is something to stage.
-WAKE = object()
-# The link has a new session, perhaps with another scheduler.
-RECONNECTED = object()
+
+class Signal(enum.Enum):
+    WAKE = enum.auto()  # only look whether there is something to stage
+    RECONNECTED = enum.auto()  # the link has a new session, perhaps with another scheduler
+
+
+class BlockEnded(NamedTuple):
+    """From the forward thread. A block that is not `full` is the last one, at `close()`."""
+
+    block: CountBuffer
+    live: Live
+    full: bool = True
 
 
 def means_stop(instruction: object) -> bool:
@@ -24,91 +32,82 @@ def means_stop(instruction: object) -> bool:
 
 
 class DaemonThread:
-    def __init__(self, migration: Migration, reporter: Reporter, upload_queue: Any, staged: Callable[[], None]) -> None:
-        self.work_for(migration, reporter, upload_queue, staged)
+    upload_queue: Any = None  # without one nothing is sent
+
+    def __init__(self, health: Health) -> None:
+        self._health = health
         # Held while the thread uses the device, so that holding it keeps the thread still.
         self.gate = threading.Lock()
-        self.last_error = ""
-        self.stop_reason = ""
-        self.failed = False
-        self._unreported = ""
-        self.hindrance = ""  # why nothing can be committed for now; every report says so
 
-    def work_for(self, migration: Migration, reporter: Reporter, upload_queue: Any, staged: Callable[[], None]) -> None:
-        """Without an `upload_queue` nothing is sent. `staged` is called whenever the migration may have changed."""
+    def work_for(self, migration: Migration, reporter: Reporter, staged: Callable[[], None]) -> None:
+        """`staged` is called whenever the migration may have changed."""
         self._migration, self._reporter, self._rank = migration, reporter, reporter.identity.rank
-        self.upload_queue, self._staged, self._skipped = upload_queue, staged, 0
+        self._staged, self._skipped = staged, 0
 
-    def run(self, instruction_queue: Any) -> None:
+    def run(self, inbox: Any) -> None:
         try:
-            while not means_stop(instruction := instruction_queue.get()):
+            while not means_stop(instruction := inbox.get()):
                 with self.gate:
-                    if instruction is RECONNECTED:
-                        self._migration.forget_limited_plan()
-                    elif instruction is not WAKE:
-                        self._attempt("an instruction", lambda: self._handle(instruction))
+                    self._attempt("an instruction", lambda: self._handle(instruction))
                     self._attempt("staging", self._migration.advance)
                     self._staged()
         except BaseException as error:
-            self.give_up(f"its daemon thread failed: {error!r}")
-        else:
-            self.give_up("its daemon thread was told to stop", logging.INFO)
+            self._health.stop(f"its daemon thread failed: {error!r}", failed=True)
+        self._health.stop("its daemon thread was told to stop", failed=False)
+        self.show_health()
 
-    def give_up(self, reason: str, level: int = logging.ERROR) -> None:
-        """Serve the live layout from now on, and say so. Safe on any thread."""
-        self._migration.stop()
+    def show_health(self) -> None:
+        """Tell the other ranks, and the scheduler if no windows will, so that it can name a split. Any thread."""
+        health = self._health
         self._staged()
-        if self.stop_reason:
-            return
-        self.stop_reason = reason
-        log.log(level, "rank %d keeps its layout and no longer balances: %s", self._rank, reason)
-        if level >= logging.ERROR:
-            self.failed, self.last_error = True, reason
-            self.report_standing()
-
-    def report_standing(self) -> None:
-        """Send the layout when no windows go out, so that the scheduler can name a split. Safe on any thread."""
-        self._upload(replace(self._reporter.standing(self._migration.live), error=self.hindrance[:500]))
-        if self.failed:
-            self._upload(Fault(self._rank, self.stop_reason))
+        if health.failed or not health.may_serve:
+            self._upload(replace(self._reporter.without_counts(self._migration.live), error=health.take_news()))
+        if health.failed:
+            self._upload(Fault(self._rank, health.stopped))
 
     def _attempt(self, what: str, action: Callable[[], None]) -> None:
         try:
             action()
         except Exception as error:
             expected = isinstance(error, EplbError)
-            self.complain(f"{what} failed: {error if expected else repr(error)}", traceback=not expected)
-
-    def complain(self, problem: str, traceback: bool = False) -> None:
-        log.warning("rank %d: %s", self._rank, problem, exc_info=traceback)
-        self.last_error = self._unreported = problem[:500]
+            self._health.note(f"{what} failed: {error if expected else repr(error)}", traceback=not expected)
 
     def _handle(self, instruction: object) -> None:
-        if isinstance(instruction, TaskPayload) and instruction.task_type in TASK_DISPATCHER:
-            TASK_DISPATCHER[instruction.task_type](self, instruction)
-        else:
-            self.complain(f"skipped an unknown instruction: {instruction!r:.100}")
+        match instruction:
+            case Signal():
+                if instruction is Signal.RECONNECTED:
+                    self._migration.forget_limited_plan()
+            case BlockEnded(block, live, full):
+                self._report((self._reporter.after_block if full else self._reporter.so_far)(block, live), live)
+            case ShiftRequest():
+                self._report(self._reporter.on_request(instruction), self._migration.live)
+            case LayoutUpdate(layout, base_version, limit):
+                self._migration.propose(base_version, layout, limit)
+            case TaskPayload(kind) if kind in TASK_DISPATCHER:
+                TASK_DISPATCHER[kind](self, instruction)
+            case _:
+                self._health.note(f"skipped an unknown instruction: {instruction!r:.100}")
 
-    def profile(self, instruction: TaskPayload) -> None:
-        """Take a block of steps from the forward thread, or a question from outside, and report if that is due."""
-        report = self._reporter.answer(instruction.data, self._migration.live)
-        if report is None or self.stop_reason:
+    def _report(self, report: Report | None, live: Live) -> None:
+        if report is None or self._health.failed:
             return
         if (skipped := self._reporter.windows.skipped) > self._skipped:
             self._skipped = skipped
-            self.complain(f"its daemon thread is slower than the windows; {skipped} went unreported so far")
-        error, self._unreported = self._unreported or self.hindrance[:500], ""
+            self._health.note(f"its daemon thread is slower than the windows; {skipped} went unreported so far")
         # A plan that completed after the window closed was still pending then.
-        pending = self._migration.pending_since(instruction.data.get("live") or self._migration.live)
-        self._upload(replace(report, pending_plan=pending, error=error))
+        self._upload(replace(report, pending_plan=self._migration.pending_since(live), error=self._health.take_news()))
 
-    def update_layout(self, instruction: TaskPayload) -> None:
-        data = instruction.data
-        if instruction.worker_rank not in (None, self._rank):
-            raise InvalidArgumentError(f"UPDATE_LAYOUT was meant for rank {instruction.worker_rank}.")
+    def profile(self, task: TaskPayload) -> None:
+        so_far = BlockEnded(self._reporter.windows.so_far(), self._migration.live, full=False)
+        self._handle(ShiftRequest(*task.data["shift"]) if "shift" in task.data else so_far)
+
+    def update_layout(self, task: TaskPayload) -> None:
+        data = task.data
+        if task.worker_rank not in (None, self._rank):
+            raise InvalidArgumentError(f"UPDATE_LAYOUT was meant for rank {task.worker_rank}.")
         if not {"layout", "base_version"} <= data.keys():
             raise InvalidArgumentError(f"UPDATE_LAYOUT needs layout and base_version, but has {list(data)}.")
-        self._migration.propose(data["base_version"], data["layout"], data.get("max_bytes_per_step") or 0)
+        self._handle(LayoutUpdate(data["layout"], data["base_version"], data.get("max_bytes_per_step") or 0))
 
     def _upload(self, message: Report | Fault) -> None:
         if self.upload_queue is not None:

@@ -1,6 +1,6 @@
 """All that the runtime knows of an engine."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -25,6 +25,7 @@ class Engine(Protocol):
     dispatch: str = "even"  # how it shares an expert's tokens between replicas: "even", "split" or "nearest"
     can_drain: bool = False  # whether `prepare` takes -1 for a slot that must get no tokens
     wake_cost: float = 0.0  # the time that a slot with any tokens costs, in tokens; the same on all ranks
+    replica_rule: str = "refuse"  # the default of `attach`'s `replicas`
 
     def weights(self, layer: int) -> Weights:
         """Every tensor that belongs to this rank's experts of `layer`. Asked again before each move."""
@@ -66,3 +67,17 @@ class Engine(Protocol):
         `prepare` and `install` follow. Without it `Balancer.regroup` is refused.
         """
         raise InvalidArgumentError(f"{type(self).__name__} cannot change its group.")
+
+    def agree_on_dispatch(self, membership: Any) -> None:
+        """For eplb's own engines. All ranks call it together, at `attach` and after `regroup`."""
+        return None
+
+    def on_attach(self, balancer: Any) -> None:
+        """For eplb's own engines."""
+        return None
+
+    def self_test_outputs(self, probe: Callable[[], object]) -> dict[str, torch.Tensor]:
+        """What `probe` gives, by the name that an error would use for it."""
+        if not isinstance(output := probe(), torch.Tensor):
+            raise InvalidArgumentError("for an Engine, the self-test's function must return the model's output tensor.")
+        return {"the model": output.to("cpu", copy=True)}

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from eplb.core import EplbError, ProtocolError, SchedulerError
-from eplb.wire import POLL_SECONDS, Fault, QueueProxy, Report, ScheduleManager, Session, UnreachableError
+from eplb.wire import POLL_SECONDS, Address, Fault, QueueProxy, Report, ScheduleManager, Session, UnreachableError
 
 log = logging.getLogger("eplb.worker")
 
@@ -24,7 +24,7 @@ class Link:
 
     def __init__(
         self,
-        address: str,
+        address: str | Address,
         auth_key: bytes,
         *,
         rank: int,
@@ -38,12 +38,12 @@ class Link:
     ) -> None:
         self._manager = ScheduleManager(address, auth_key, job=job, tls_ca=tls_ca)
         self._rank, self._deliver = rank, deliver
-        self._seat, self._reconnected = (rank, ranks, instance, epoch), reconnected
+        self._place, self._reconnected = (rank, ranks, instance, epoch), reconnected
         self._changed = threading.Condition()
         self._closed = threading.Event()
         self._session: Session | None = None
-        self._newest: dict[tuple[type, str], Report | Fault] = {}
-        self._unsent: dict[tuple[type, str], Report | Fault] = {}
+        self._newest: dict[type, Report | Fault] = {}
+        self._unsent: dict[type, Report | Fault] = {}
         self.last_error = ""
         try:
             self._connect()
@@ -67,7 +67,7 @@ class Link:
         """Queue `message` in place of an unsent one of its kind. Its arrays must not change afterwards."""
         with self._changed:
             # Taken out first, so that the dictionaries keep the order in which the messages came.
-            kind = type(message), message.part if isinstance(message, Report) else ""
+            kind = type(message)
             dropped = self._unsent.pop(kind, None)
             self._newest.pop(kind, None)
             if isinstance(message, Report) and isinstance(dropped, Report) and dropped.error and not message.error:
@@ -87,7 +87,7 @@ class Link:
                 self._session.close()
 
     def _connect(self) -> Session:
-        session = self._manager.claim(*self._seat)
+        session = self._manager.claim(*self._place)
         if self._session:
             self._reconnected()
         with self._changed:

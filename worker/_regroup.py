@@ -1,24 +1,100 @@
 """Going on with another group: survivors keep their experts, and the missing ones are brought in."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from eplb.core import InvalidArgumentError, LayoutError
-from eplb.worker._engine import Engine
-from eplb.worker._settings import AttachOptions
-from eplb.worker._slots import Slots, widths_of
-from eplb.worker._term import Term
-from eplb.worker.agree import Live, Membership, Refill, plan_refill
-from eplb.worker.move import SlotCopy, copy_slots
-from eplb.worker.record import Identity
+from eplb.core import InvalidArgumentError, LayoutError, replica_counts
+
+from ._counts import Identity
+from ._engine import Engine
+from ._health import Doubt
+from ._membership import Membership
+from ._migration import Live
+from ._slots import SlotCopy, Slots, widths_of
 
 log = logging.getLogger("eplb.worker")
 
 
-class Past(NamedTuple):
+_MOST_NAMED = 8
+
+
+class Refill(NamedTuple):
+    layer: int
+    expert: int
+    target: tuple[int, int]  # (rank, slot)
+    sender: int
+    slot: int  # the sender's, or -1 for its host store
+
+
+def plan_refill(
+    held: np.ndarray, experts: int, widths: Sequence[int], newcomers: Sequence[int], stores: Sequence[int]
+) -> tuple[np.ndarray, list[Refill]]:
+    """A layout that has every expert, and the fewest copies that lead to it. Every rank computes the same.
+
+    `held` `[layers, ranks, slots]` is what the ranks hold, with -1 where `newcomers` are to be filled; `stores` are
+    the ranks that have a host store. A survivor changes only where an expert would otherwise have no slot.
+    """
+    replicas = replica_counts(held, experts)
+    _check_possible(replicas, held.shape[1], widths, bool(stores))
+    layout = held.copy()
+    refills: list[Refill] = []
+    is_new = np.isin(np.arange(held.shape[1]), newcomers)
+    drained = (held < 0).all((0, 2)) & ~is_new
+    for layer, width in enumerate(widths):
+        slots, counts = layout[layer, :, :width], replicas[layer]
+        for expert in np.flatnonzero(counts == 0).tolist():
+            _place(expert, slots, counts, held[layer, :, :width], is_new, drained)
+        for rank, slot in np.argwhere((slots < 0) & is_new[:, None]).tolist():
+            # The expert with the fewest copies, so that the next loss takes as few last ones as it can.
+            expert = int(np.where(np.isin(np.arange(experts), slots[rank]), np.inf, counts).argmin())
+            slots[rank, slot] = expert
+            counts[expert] += 1
+        kept = np.where(layout[layer] == held[layer], held[layer], -1)
+        for rank, slot in np.argwhere(layout[layer] != held[layer]).tolist():
+            expert = int(layout[layer, rank, slot])
+            if holders := np.argwhere(kept == expert).tolist():
+                sender, source = holders[len(refills) % len(holders)]
+            else:
+                sender, source = rank if rank in stores else stores[len(refills) % len(stores)], -1
+            refills.append(Refill(layer, expert, (rank, slot), sender, source))
+    return layout, refills
+
+
+def _check_possible(replicas: np.ndarray, ranks: int, widths: Sequence[int], has_store: bool) -> None:
+    experts = replicas.shape[1]
+    if (short := experts - ranks * min(widths)) > 0:
+        raise LayoutError(
+            f"{ranks} ranks with {min(widths)} slots each are {short} slots short of the {experts} experts. "
+            "Regroup with more ranks, or start with more spare slots."
+        )
+    if (lost := np.argwhere(replicas == 0).tolist()) and not has_store:
+        names = ", ".join(f"expert {expert} of layer {layer}" for layer, expert in lost[:_MOST_NAMED])
+        more = f" and {len(lost) - _MOST_NAMED} more" if len(lost) > _MOST_NAMED else ""
+        raise LayoutError(
+            f"no copy is left of {names}{more}. Load the model again and attach. "
+            'With source="host" every host keeps all experts.'
+        )
+
+
+def _place(
+    expert: int, slots: np.ndarray, counts: np.ndarray, before: np.ndarray, is_new: np.ndarray, drained: np.ndarray
+) -> None:
+    """Give `expert` a slot that is empty, or whose expert has another copy."""
+    rank, slot = np.nonzero((slots < 0) | (counts[slots] > 1))
+    leaving, received = slots[rank, slot], (slots != before).sum(1)
+    # The last key comes first: no drained rank, then a newcomer, an empty slot, and an even share of the copying.
+    best = np.lexsort((-counts[leaving] * (leaving >= 0), received[rank], leaving >= 0, ~is_new[rank], drained[rank]))[
+        0
+    ]
+    if leaving[best] >= 0:
+        counts[leaving[best]] -= 1
+    slots[rank[best], slot[best]], counts[expert] = expert, 1
+
+
+class SurvivorState(NamedTuple):
     """What a survivor brings. Its own slots are the truth, even if the ranks had ended on different layouts."""
 
     held: list[list[int]]  # [layers, slots]
@@ -31,9 +107,9 @@ class Past(NamedTuple):
     ranks_per_node: int  # 0 if the job started on one node
 
 
-def gather_pasts(membership: Membership, own: Past | None) -> list[Past | None]:
+def gather_survivors(membership: Membership, own: SurvivorState | None) -> list[SurvivorState | None]:
     """The first words of `attach` and of `regroup`, which is how a newcomer learns that it is one."""
-    return [past and Past(*past) for past in membership.gather(own)]
+    return [state and SurvivorState(*state) for state in membership.gather(own)]
 
 
 def check_can_regroup(engine: Engine) -> None:
@@ -41,77 +117,60 @@ def check_can_regroup(engine: Engine) -> None:
         raise InvalidArgumentError(f"{type(engine).__name__} cannot change its group. Implement Engine.regroup.")
 
 
-def regroup(slots: Slots, settings: AttachOptions, term: Term, group: Any, per_node: int) -> tuple[Live, Identity]:
+def regroup(slots: Slots, live: Live, was: Identity, group: Any, per_node: int) -> tuple[Live, Identity]:
     """A survivor's part. Its daemon thread must be at rest."""
-    live, was = term.migration.live, term.identity
-    held = np.where(slots.unknown, -1, live.layout[:, was.rank]).tolist()
-    has_store = not slots.stale and slots.staging.stored(0, 0) is not None
+    unknown = slots.health.unknown_slots
+    held = np.where(unknown, -1, live.layout[:, was.rank]).tolist()
+    has_store = not slots.health.doubts(Doubt.WEIGHTS) and slots.staging.stored(0, 0) is not None
     progress = was.instance, was.epoch, live.version, live.plans_committed
-    slots.doubt = "a regroup did not complete"
-    term.voter.close()
     slots.membership = Membership(group, slots.membership.timeout)
-    pasts = gather_pasts(slots.membership, Past(held, not slots.unknown.any(), has_store, *progress, per_node))
+    states = gather_survivors(slots.membership, SurvivorState(held, not unknown.any(), has_store, *progress, per_node))
     slots.membership.together(lambda: check_can_regroup(slots.engine))
-    return refill(slots, settings, pasts, live, was.member)
+    return refill(slots, states, live, was.member)
 
 
-def refill(
-    slots: Slots, settings: AttachOptions, pasts: list[Past | None], own: Live, member: int
-) -> tuple[Live, Identity]:
+def refill(slots: Slots, states: list[SurvivorState | None], own: Live, member: int) -> tuple[Live, Identity]:
     """Survivors and newcomers call it together. The engine gets the new group only once it has every expert."""
     membership, engine = slots.membership, slots.engine
-    survivors = [past for past in pasts if past]
-    if len({past.instance for past in survivors}) > 1:
+    survivors = [state for state in states if state]
+    if len({state.instance for state in survivors}) > 1:
         raise InvalidArgumentError("ranks of different jobs called regroup. A rank that joins calls attach instead.")
-    membership.check_same(settings.shared(slots))
+    slots.check_same()
     layers, width = np.shape(survivors[0].held)
-    held = np.stack([past.held if past else np.full((layers, width), -1) for past in pasts], axis=1)
+    held = np.stack([state.held if state else np.full((layers, width), -1) for state in states], axis=1)
     layout, refills = plan_refill(
         held,
         engine.num_experts,
         widths_of(engine) or [width] * layers,
-        newcomers=[rank for rank, past in enumerate(pasts) if not (past and past.whole)],
-        stores=[rank for rank, past in enumerate(pasts) if past and past.has_store],
+        newcomers=[rank for rank, state in enumerate(states) if not (state and state.whole)],
+        stores=[rank for rank, state in enumerate(states) if state and state.has_store],
     )
     arrived = [each for each in refills if each.target[0] == membership.rank]
     for each in arrived:  # for the next attempt, if this one fails
-        slots.unknown[each.layer, each.target[1]] = True
+        slots.health.unknown_slots[each.layer, each.target[1]] = True
     membership.together(lambda: _copy(slots, refills))
     membership.together(lambda: engine.regroup(membership.engine_group, layout))
-    slots.agree_on_dispatch()
+    engine.agree_on_dispatch(membership)
     membership.together(lambda: slots.write_tables(layout))
-    mine = pasts[membership.rank]
+    mine = states[membership.rank]
     slots.staging.open(layout, membership, keep=bool(mine and mine.has_store))
+    slots.health.unknown_slots[:] = False
 
     slots.staging.bytes_moved += sum(slots.staging.formats[each.layer].expert_bytes for each in arrived)
     if not membership.rank:
         log.info("regrouped as %d ranks, which moved %d experts", membership.size, len(refills))
-    version, plans = max(past.version for past in survivors), max(past.plans_committed for past in survivors)
+    version, plans = max(state.version for state in survivors), max(state.plans_committed for state in survivors)
     per_node = survivors[0].ranks_per_node
     nodes = membership.size // per_node if per_node and membership.size % per_node == 0 else 1
-    epoch = 1 + max(past.epoch for past in survivors)
-    identity = Identity(membership.rank, survivors[0].instance, nodes, settings.groups, epoch, member)
+    epoch = 1 + max(state.epoch for state in survivors)
+    identity = Identity(membership.rank, survivors[0].instance, nodes, slots.options.groups, epoch, member)
     return Live(layout, version + 1, 0, plans, own.experts_moved + len(arrived)), identity
 
 
 def _copy(slots: Slots, refills: list[Refill]) -> None:
-    membership, engine = slots.membership, slots.engine
-    between_slots = [SlotCopy(each.layer, (each.sender, each.slot), each.target) for each in refills if each.slot >= 0]
-    copy_slots(engine, between_slots, membership, slots.device)
-    # One order on all ranks, so these blocking calls cannot wait on each other in a circle.
-    for layer, expert, (receiver, slot), sender, _ in (each for each in refills if each.slot < 0):
-        if membership.rank not in (sender, receiver):
-            continue
-        form = slots.staging.formats[layer]
-        if membership.rank != sender:
-            row = torch.empty(form.size, dtype=torch.uint8, device="cpu")
-            membership.gloo.recv([row], sender, 0).wait()
-        elif (stored := slots.staging.stored(layer, expert)) is None:
+    slots.copy([SlotCopy(each.layer, (each.sender, each.slot), each.target) for each in refills if each.slot >= 0])
+    for layer, expert, target, sender, _ in (each for each in refills if each.slot < 0):
+        row = None
+        if slots.membership.rank == sender and (row := slots.staging.stored(layer, expert)) is None:
             raise LayoutError(f"expert {expert} of layer {layer} is no longer in the host store of rank {sender}.")
-        else:
-            row = stored
-        if membership.rank != receiver:
-            membership.gloo.send([row], receiver, 0).wait()
-            continue
-        with torch.inference_mode():
-            form.unpack(engine.weights(layer), slot, row)
+        slots.send_row(layer, sender, target, row)

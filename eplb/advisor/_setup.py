@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from eplb.core import check_choice, contiguous_layout, rank_load, slots_per_rank
-from eplb.planner import Planner, resolve
+from eplb.core import check_choice, contiguous_layout, slots_per_rank
+from eplb.planner import Planner, rank_load, resolve
 
 # How each engine shares an expert's tokens between its replicas, at its default settings.
 DISPATCH_OF = {

@@ -20,9 +20,18 @@ from eplb.core import TransferError
 from eplb.planner import share_out, split_layer
 from eplb.scheduler import get_manager_client
 from eplb.wire import parse_address
-from eplb.worker import Device, DynamicDispatcher, ExpertLoadCollector, attach, device_api, start_layout
-from eplb.worker.agree import Membership, Migration
-from eplb.worker.move import copy_bytes, make_staging
+from eplb.worker import (
+    Device,
+    DynamicDispatcher,
+    ExpertLoadCollector,
+    Membership,
+    Migration,
+    attach,
+    copy_bytes,
+    device_api,
+    make_staging,
+    start_layout,
+)
 from eplb.worker.native import NativeEngine, Router, reorder
 
 _STEPS_PER_ROUND = 64  # one window at the default interval, so that each round pays for one report

@@ -11,9 +11,7 @@ from eplb.bench._transfer_payload import Payload, digest
 from eplb.bench._transfer_shape import Shape
 from eplb.bench._transfer_stores import READER, WRITER, Backend, backend_class
 from eplb.core import InvalidArgumentError, TransferError
-from eplb.worker import Device
-from eplb.worker.agree import Membership
-from eplb.worker.move import copy_bytes, lack_of_room
+from eplb.worker import Device, Membership, copy_bytes, lack_of_room
 
 _SEED = 0
 _LARGEST_COPY = 1 << 29  # past every cache, so a larger one would run no slower

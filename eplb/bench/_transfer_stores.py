@@ -7,9 +7,7 @@ import torch
 
 from eplb.bench._transfer_payload import Payload, Row
 from eplb.core import InvalidArgumentError
-from eplb.worker import Device
-from eplb.worker.agree import Membership
-from eplb.worker.move import HostStore, RowFormat, copy_bytes, find_hosts, start_exchange
+from eplb.worker import Device, HostStore, Membership, RowFormat, copy_bytes, find_hosts, start_exchange
 
 WRITER, READER = 0, 1
 
@@ -97,7 +95,7 @@ class HostBackend(_RowBackend):
         super().open()
         hosts = find_hosts(self.group)
         store = HostStore(self._formats, 1, self.group, hosts)
-        self._stored = [store.row(index, 0) for index in range(len(self._rows))]
+        self._stored = [store.rows[index][0] for index in range(len(self._rows))]
         self._two_hosts = hosts[WRITER] != hosts[READER]
 
     def put(self) -> None:

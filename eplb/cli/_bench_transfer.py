@@ -51,8 +51,9 @@ def transfer(
     Example: eplb bench transfer --model Qwen/Qwen3-30B-A3B --save-bandwidth bandwidth.json
     """
     from eplb.bench import OWN_BACKENDS, Benchmark, RankPlaces, Shape, choose_backends
-    from eplb.core import RankError, read_model
+    from eplb.core import RankError
     from eplb.formats import write_bandwidth
+    from eplb.models import read_model
 
     for path in filter(None, (output_csv, save_bandwidth)):
         check_output(path, [backend_config], model)

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from eplb.core import ExpertShape, InvalidArgumentError, replica_counts, slots_per_rank
+from eplb.core import InvalidArgumentError, replica_counts, slots_per_rank
 from eplb.formats import FLAT_FORMATS, Placement, Recorded, name_layers, read_placement
+from eplb.models import ExpertShape
 
 
 def read_current(

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from eplb.cli._app import err
-from eplb.core import ExpertShape, InvalidArgumentError, read_experts
+from eplb.core import InvalidArgumentError
+from eplb.models import ExpertShape, read_experts
 
 if TYPE_CHECKING:
     from eplb.formats import Placement, Recorded

@@ -5,7 +5,8 @@ import typer
 from rich.table import Table
 
 from eplb.cli._app import JsonFlag, app, err, out, print_json
-from eplb.core import InvalidArgumentError, format_schedule, level_values, parse_schedule, priorities
+from eplb.cluster import format_schedule, level_values, parse_schedule, priorities
+from eplb.core import InvalidArgumentError
 
 LINKS = {"sdma": "SDMA", "roce": "RoCE"}
 
@@ -52,7 +53,7 @@ def qos(
     Example: eplb qos --model deepseek-ai/DeepSeek-V3 --tp 4 --dp 8 --topology a2 --disaggregated --enable-roce
     """
     from eplb.cluster import Parallelism, Topology, Workload, assign, derive_domains
-    from eplb.core import read_model
+    from eplb.models import read_model
 
     if mode is not None and (mode == "manual") != (schedule is not None):
         raise InvalidArgumentError("manual mode needs --schedule, and auto mode takes none. Drop --mode, or match it.")

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from eplb.cli._app import app
+from eplb.core import UnsavedError
 
 
 def _flag(panel: str, text: str, *names: str, metavar: str | None = None) -> Any:
@@ -93,7 +94,7 @@ def scheduler(
 
     Example: EPLB_AUTH_KEY=$(cat key) eplb scheduler --port 50001 --metrics-port 9100
     """
-    from eplb.scheduler import Options, UnsavedError, merge_flags, read_options, serve, set_up_logging
+    from eplb.scheduler import Options, merge_flags, read_options, serve, set_up_logging
     from eplb.wire import DEFAULT_PORT, resolve_key
 
     flags = {name: value for name, value in context.params.items() if name != "options" and value not in (None, ())}

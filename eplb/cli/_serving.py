@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from eplb.core import ExpertShape, InvalidArgumentError
+from eplb.core import InvalidArgumentError
 from eplb.formats import Recorded
+from eplb.models import ExpertShape
 from eplb.sizing import Instance, Priced
 
 if TYPE_CHECKING:

@@ -137,7 +137,7 @@ def size(
 
     Example: eplb size deepseek-ai/DeepSeek-V3 --device h800 --num-devices 144 --input-length 4096 --output-length 1024 --disagg --tpot-limits 50
     """  # noqa: E501
-    from eplb.core import read_model
+    from eplb.models import read_model
     from eplb.sizing import (
         Question,
         RecordedLoad,

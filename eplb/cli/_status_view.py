@@ -32,28 +32,28 @@ def _summary(job: dict[str, Any]) -> Table:
     def figures(prefix: str, *kinds: str) -> str:
         return ", ".join(f"{job[key]:.3f} {kind}" for kind in kinds if job[key := f"{prefix}_{kind}"] is not None)
 
-    last, problems, shares = job["last_decision"], list(job.get("problems", {}).values()), job.get("time_by_phase", {})
+    last, problems, shares = job["last_decision"], list(job["problems"].values()), job["time_by_phase"]
     phases = (
         f"{phase} {balance:.3f}" + (f" ({shares[phase]:.0%} of the time)" if phase in shares else "")
-        for phase, balance in job.get("balance_by_phase", {}).items()
+        for phase, balance in job["balance_by_phase"].items()
     )
     model = f"{job['layers']} layers x {job['experts']} experts, {job['slots_per_rank']} slots"
-    regroups = f", {job['regroups']} regroups" if job.get("regroups") else ""
+    regroups = f", {job['regroups']} regroups" if job["regroups"] else ""
     rows = {
         "problem": "\n".join(problems),
         "waiting": job["decision"] == "waiting" and not problems and job["reason"],
         "decision": last and last["reason"] not in problems and f"{last['reason']} ({last['age']:.0f} s ago)",
-        "model": job["layers"] and model + (f", {job['dispatch']} dispatch" if job.get("dispatch") else ""),
+        "model": job["layers"] and model + (f", {job['dispatch']} dispatch" if job["dispatch"] else ""),
         "layout": f"version {job['layout_version']}, {job['plans_committed']} plans committed{regroups}",
         "moved": f"{job['experts_moved']} experts, {decimal(job['bytes_moved'])}",
         "balance": figures("balance", "observed", "predicted", "bound"),
         "by phase": ", ".join(phases),
         "last gain": figures("gain", "observed", "predicted"),
         "time saved": _saved(job),
-        "draining": _listed("rank", job.get("draining", [])),
-        "drained": _listed("rank", job.get("drained", [])),
-        "slow": _listed("rank", job.get("slow_ranks", [])),
-        "survives": job.get("survives") and _survives(job["survives"]),
+        "draining": _listed("rank", job["draining"]),
+        "drained": _listed("rank", job["drained"]),
+        "slow": _listed("rank", job["slow_ranks"]),
+        "survives": job["survives"] and _survives(job["survives"]),
     }
     table = Table.grid(padding=(0, 2))
     table.add_column(no_wrap=True)
@@ -65,12 +65,12 @@ def _summary(job: dict[str, Any]) -> Table:
 
 def _saved(job: dict[str, Any]) -> str:
     parts = []
-    if (seconds := job.get("seconds_saved")) is not None:
+    if (seconds := job["seconds_saved"]) is not None:
         size, unit = (3600, "h") if abs(seconds) >= 7200 else (60, "min") if abs(seconds) >= 120 else (1, "s")
         parts.append(
             f"{'about ' * job['saved_is_estimate']}{seconds / size:.{2 if abs(seconds) < 1 else 1}f} {unit} so far"
         )
-    if (share := job.get("saved_share")) is not None:
+    if (share := job["saved_share"]) is not None:
         parts.append(f"{share:.0%} of expert time in the last window")
     return ", ".join(parts)
 
@@ -95,21 +95,21 @@ def _ranks(job: dict[str, Any]) -> RenderableType:
     table = Table(box=None, pad_edge=False)
     for heading in ("  rank", "state", "load", "window", "version", "reported"):
         table.add_column(heading, no_wrap=True)
-    marks = {rank: mark for mark in ("draining", "drained") for rank in job.get(mark, [])}
-    marks = {rank: f"slow {job['ranks'][rank]['speed']:.2f}" for rank in job.get("slow_ranks", [])} | marks
+    marks = {rank: mark for mark in ("draining", "drained") for rank in job[mark]}
+    marks = {rank: f"slow {job['ranks'][rank]['speed']:.2f}" for rank in job["slow_ranks"]} | marks
 
     def interest(rank: dict[str, Any]) -> tuple[bool, bool, bool, float]:
-        return rank["state"] == "ok", not rank["last_error"], rank["rank"] not in marks, -(rank.get("load") or 0)
+        return rank["state"] == "ok", not rank["last_error"], rank["rank"] not in marks, -(rank["load"] or 0)
 
     # With hundreds of ranks, those in trouble are shown first, and then the busiest.
     shown = sorted(job["ranks"], key=interest)[:_RANKS_SHOWN]
-    peak = max(rank.get("load") or 0 for rank in job["ranks"])
+    peak = max(rank["load"] or 0 for rank in job["ranks"])
     errors = []
     for rank in sorted(shown, key=lambda rank: rank["rank"]):
         seen = rank["report_age"] is not None
         progress = (rank["window"], rank["layout_version"], f"{rank['report_age']:.1f} s ago") if seen else ("-",) * 3
         state = marks.get(rank["rank"], "ok") if rank["state"] == "ok" else rank["state"]
-        load = rank.get("load") if rank["connected"] else None
+        load = rank["load"] if rank["connected"] else None
         table.add_row(f"  {rank['rank']}", state, _bar(load, peak), *map(str, progress))
         errors += [f"  rank {rank['rank']}, last error: {rank['last_error']}"] if rank["last_error"] else []
     hidden = len(job["ranks"]) - len(shown)

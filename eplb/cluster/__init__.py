@@ -15,6 +15,14 @@ from eplb.cluster._launch import (
     auth_key as auth_key,
     stopping_on_signals as stopping_on_signals,
 )
+from eplb.cluster._priorities import (
+    LEVELS as LEVELS,
+    format_schedule as format_schedule,
+    group_options,
+    level_values as level_values,
+    parse_schedule as parse_schedule,
+    priorities as priorities,
+)
 from eplb.cluster._queues import Topology as Topology, assign as assign
 from eplb.cluster._ray import ACCELERATORS as ACCELERATORS, connected as connected, reserved as reserved
 from eplb.cluster._section import Section as Section, read_text as read_text
@@ -25,7 +33,6 @@ from eplb.cluster._summary import (
     summarise as summarise,
 )
 from eplb.cluster._traffic import Parallelism as Parallelism, Workload as Workload, derive_domains as derive_domains
-from eplb.core import group_options
 
 # Public. The other names above are for eplb's own packages.
 __all__ = ["group_options"]

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
+from eplb.cluster._priorities import LEVELS
 from eplb.cluster._traffic import Domain
-from eplb.core import LEVELS, InvalidArgumentError
+from eplb.core import InvalidArgumentError
 
 Queues = list[list[Domain]]
 

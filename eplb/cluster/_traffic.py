@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from eplb.core import InvalidArgumentError, ModelShape
+from eplb.core import InvalidArgumentError
+from eplb.models import ModelShape
 
 MAX_RANKS = 1 << 16
 _TOKEN_COUNT_BYTES = 4

@@ -23,6 +23,10 @@ class SchedulerError(EplbError):
     """The scheduler cannot start, cannot be reached, or refused a request."""
 
 
+class UnsavedError(SchedulerError):
+    """The scheduler ended, and a recording could not be saved."""
+
+
 class TransferError(EplbError):
     """Experts could not be moved, or moving them changes a result."""
 

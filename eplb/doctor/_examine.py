@@ -13,10 +13,9 @@ from typing import Any
 import torch.distributed as dist
 
 from eplb.doctor import _moves, _routes
-from eplb.doctor._patient import CheckFailedError, NotRunError, Place
+from eplb.doctor._fixture import CheckFailedError, NotRunError, Place
 from eplb.serving.rank import joined
-from eplb.worker import Device, device_api
-from eplb.worker.agree import Membership
+from eplb.worker import Device, Membership, device_api
 
 Progress = Callable[[dict[str, Any]], None]
 

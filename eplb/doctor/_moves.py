@@ -8,10 +8,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from eplb.core import group_options
-from eplb.doctor._patient import NotRunError, Patient, Place, expect, numbered
-from eplb.worker import BACKENDS
-from eplb.worker.move import SOURCES
+from eplb.cluster import group_options
+from eplb.doctor._fixture import Fixture, NotRunError, Place, expect, numbered
+from eplb.worker import BACKENDS, SOURCES
 
 _DTYPES = (
     "float32",
@@ -33,13 +32,13 @@ def _random_bytes(place: Place) -> torch.Tensor:
 
 
 def _move_and_compare(place: Place, weights: dict[str, Any], read: Callable[[torch.Tensor], torch.Tensor]) -> None:
-    patient, whole = Patient(place, weights), _random_bytes(place)
+    fixture, whole = Fixture(place, weights), _random_bytes(place)
     for source in SOURCES:
-        with patient.attach(source=source, checksum=True) as balancer:
-            patient.serve_until_moved(balancer, patient.propose(balancer), lambda: None)
+        with fixture.attach(source=source, checksum=True) as balancer:
+            fixture.serve_until_moved(balancer, fixture.propose(balancer), lambda: None)
         for name, part in weights.items():
             found = torch.stack([read(slot).view(torch.uint8).cpu() for slot in part])
-            expect(torch.equal(found, whole[patient.held]), f"{name} arrived with other bytes from source {source!r}")
+            expect(torch.equal(found, whole[fixture.held]), f"{name} arrived with other bytes from source {source!r}")
 
 
 def moved_bytes(place: Place) -> str:
@@ -70,19 +69,19 @@ def fractal_nz(place: Place) -> str:
 
 
 def _move_beside(place: Place, work: Callable[[], object], ways: dict[str, dict[str, Any]]) -> str:
-    patient, figures = Patient(place, numbered(place, _LARGE)), []
-    weight = patient.dispatcher.weights["weight"]
+    fixture, figures = Fixture(place, numbered(place, _LARGE)), []
+    weight = fixture.dispatcher.weights["weight"]
     for name, options in ways.items():
         # Each pass's reading stays on the device until the end, so that nothing here waits for the forward stream.
         seen: list[tuple[torch.Tensor, list[int]]] = []
 
         def forward(seen: list[tuple[torch.Tensor, list[int]]] = seen) -> None:
             work()
-            seen.append((torch.stack([weight.amin(1), weight.amax(1)]), patient.held.tolist()))
+            seen.append((torch.stack([weight.amin(1), weight.amax(1)]), fixture.held.tolist()))
 
-        with patient.attach(**options) as balancer:
+        with fixture.attach(**options) as balancer:
             began = time.perf_counter()
-            steps = patient.serve_until_moved(balancer, patient.propose(balancer), forward)
+            steps = fixture.serve_until_moved(balancer, fixture.propose(balancer), forward)
             seconds, moved = time.perf_counter() - began, balancer.status()["bytes_moved"]
             forward()
         expect(all(found.tolist() == [held, held] for found, held in seen), f"a pass read wrong weights ({name})")

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from eplb.doctor._patient import NotRunError, Patient, Place, expect, numbered
+from eplb.doctor._fixture import Fixture, NotRunError, Place, expect, numbered
 from eplb.worker import device_api, start_layout
 from eplb.worker.native import Router, Tally, measure_wake_cost, triton_fault
 
@@ -96,20 +96,20 @@ def graph(place: Place) -> str:
         raise NotRunError("the CPU has no graphs")
     ids = (torch.arange(6 * place.experts) % place.experts).view(-1, 2).to(place.device)
     for dispatch in ("static", "level"):
-        patient, captured = (
-            Patient(place, numbered(place), dispatch),
+        fixture, captured = (
+            Fixture(place, numbered(place), dispatch),
             (getattr(api, "NPUGraph", None) or api.CUDAGraph)(),
         )
-        with patient.attach(interval=4) as balancer:
+        with fixture.attach(interval=4) as balancer:
             with balancer.paused(weights_change=False):
-                patient(ids)
+                fixture(ids)
                 with api.graph(captured):
-                    slots = patient(ids)
-            patient.serve_until_moved(balancer, patient.propose(balancer), captured.replay)
+                    slots = fixture(ids)
+            fixture.serve_until_moved(balancer, fixture.propose(balancer), captured.replay)
             captured.replay()
-            served = patient.dispatcher.layout.ravel()[slots.cpu().numpy()]
+            served = fixture.dispatcher.layout.ravel()[slots.cpu().numpy()]
             expect(np.array_equal(served, ids.cpu()), f"the graph of {dispatch} dispatch kept the old layout")
-            counts = patient.expert_load_collector.state.counts.tolist()
+            counts = fixture.expert_load_collector.state.counts.tolist()
             expect(counts == [6] * place.experts, f"the graph of {dispatch} dispatch counted {counts}")
     return "static and level follow the commit"
 
@@ -149,12 +149,12 @@ def no_sync(place: Place) -> str:
         raise NotRunError("the CPU has no device to wait for")
     ids = torch.arange(place.experts).view(-1, 2).to(place.device)
     for dispatch in ("static", "level"):
-        patient = Patient(place, numbered(place), dispatch)
-        with patient.attach(interval=4) as balancer:
-            patient(ids)
-            plans = patient.propose(balancer)
+        fixture = Fixture(place, numbered(place), dispatch)
+        with fixture.attach(interval=4) as balancer:
+            fixture(ids)
+            plans = fixture.propose(balancer)
             with _syncs_refused(place.device):
-                patient.serve_until_moved(balancer, plans, lambda patient=patient: patient(ids))  # type: ignore[misc]
+                fixture.serve_until_moved(balancer, plans, lambda fixture=fixture: fixture(ids))  # type: ignore[misc]
     return "nothing is read back; only a commit waits, for one event"
 
 

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from eplb.core import ExpertShape, FormatError, InvalidArgumentError, atomic_write, check_layout
+from eplb.core import FormatError, InvalidArgumentError, atomic_write, check_layout
 from eplb.formats import _engines as engines
 from eplb.formats._engines import Placement
 from eplb.formats._limits import USUAL_LAYERS, check_dimensions
 from eplb.formats._native import LAYOUT_FORMAT, decode_layout, encode_layout
 from eplb.formats._source import is_json, parse_json, read_content, reading, refuse_text_before_json
 from eplb.formats._trace import name_layers
+from eplb.models import ExpertShape
 
 FORMATS = ("sglang", "vllm-ascend", "trtllm", "omni", "eplb")
 # These give one row of slots per layer, dense layers counted, and leave the number of ranks to the launch.

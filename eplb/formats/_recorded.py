@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from eplb.core import ExpertShape
 from eplb.formats._native import PHASES
 from eplb.formats._routes import MOST_IDS
 from eplb.formats._trace import Trace, join, moe_layers, name_layers
+from eplb.models import ExpertShape
 
 _FEWEST_IDENTICAL = 8  # tokens of one step
 _FEWEST_CHOICES = 16  # over all layers, at which even two identical tokens are no chance

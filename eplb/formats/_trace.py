@@ -6,8 +6,9 @@ from itertools import groupby
 
 import numpy as np
 
-from eplb.core import ExpertShape, FormatError, InvalidArgumentError
+from eplb.core import FormatError, InvalidArgumentError
 from eplb.formats._limits import check_density, check_dimensions, check_shape
+from eplb.models import ExpertShape
 
 
 @dataclass(frozen=True, eq=False)

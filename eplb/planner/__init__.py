@@ -1,8 +1,7 @@
 """Arrays in, layouts out. Uses numpy and numba, never torch."""
 
 from eplb.planner._deepseek import rebalance_experts, slot_tables
-from eplb.planner._jit import kernel
-from eplb.planner._measure import least_peak, split_load
+from eplb.planner._measure import balance, least_peak, rank_load, split_load
 from eplb.planner._options import resolve
 from eplb.planner._plan import Plan
 from eplb.planner._planner import Planner, warm_up
@@ -12,8 +11,9 @@ from eplb.planner._split import split, split_layer
 __all__ = [
     "Plan",
     "Planner",
-    "kernel",
+    "balance",
     "least_peak",
+    "rank_load",
     "rebalance_experts",
     "resolve",
     "share_out",

@@ -92,7 +92,7 @@ class Layer:
         home: np.ndarray | None,
         room: np.ndarray | None = None,
     ) -> float:
-        """Search in place, and return the expected peak plus the tolls."""
+        """Search in place, and return the expected peak plus the penalties."""
         demand, goal, effort, inertia = for_next_window(self.demand, self.site, layout.shape[1], self.level)
         terms = self._terms(layout, origin, fee + self.settled * inertia, home, room)
         return search(layout, demand, goal, self.site.fabric, terms, effort)

@@ -1,13 +1,55 @@
 """The balance of a layout in time, which counts rank speeds and woken experts, and the best that any can reach."""
 
-import numpy as np
+import numbers
 
-from eplb.core import rank_load
+import numpy as np
+from numpy.typing import ArrayLike
+
+from eplb.core import InvalidArgumentError, check_layout, check_load, mean_over_peak, nearest_shares, replica_counts
 from eplb.planner._jit import kernel
-from eplb.planner._options import Site
+from eplb.planner._options import Site, check_dispatch
 from eplb.planner._split import split_layer
 
 GRAINS = 2**30  # a load that is not whole tokens is split in this many parts
+
+
+def rank_load(
+    load: np.ndarray, layout: np.ndarray, dispatch: str = "even", nodes: int = 1, wake_cost: float = 0.0
+) -> np.ndarray:
+    """`[..., layers, ranks]` from load `[..., layers, experts]`: tokens, plus `wake_cost` for each slot that has any.
+
+    Slots of -1 get nothing. Only "nearest" reads `nodes`.
+    """
+    check_dispatch(dispatch)
+    if dispatch == "split":
+        return split_load(load, layout, wake_cost)
+    of_slot = np.arange(len(layout))[:, None, None], layout
+    if dispatch == "nearest":
+        shares = nearest_shares(layout, nodes)
+    else:
+        shares = (layout >= 0) / np.maximum(replica_counts(layout, load.shape[-1]), 1)[of_slot]
+    tokens = load[..., of_slot[0], of_slot[1]] * shares
+    return (tokens + wake_cost * (tokens > 0) if wake_cost else tokens).sum(-1)
+
+
+def balance(load: ArrayLike, layout: ArrayLike, *, dispatch: str = "even", nodes: int = 1) -> float:
+    """Mean rank load over peak rank load, per step and layer, then averaged; 1 is perfect.
+
+    `load` is `[layers, experts]` or `[steps, layers, experts]`, and `layout` is `[layers, ranks, slots]`.
+    A slot of -1 is empty, and a rank with only such slots is down. `dispatch` is how replicas share an expert's tokens:
+    "even", "split" as `eplb.split` does, or "nearest" as SGLang does on `nodes` runs of consecutive ranks.
+    """
+    counts = check_load(load)
+    ids = check_layout(layout, counts.shape[-1], allow_twice=True, allow_empty=True)
+    if len(ids) != counts.shape[1]:
+        raise InvalidArgumentError(f"load has {counts.shape[1]} layers but layout has {len(ids)}.")
+    if isinstance(nodes, bool) or not (isinstance(nodes, numbers.Integral) and 1 <= nodes <= ids.shape[1]):
+        raise InvalidArgumentError(
+            f"nodes is {nodes!r:.60}; expected a whole number from 1 to the {ids.shape[1]} ranks."
+        )
+    if counts.max() > 1e100:  # balance has no unit, and sums of such counts overflow
+        counts = counts / counts.max()
+    return mean_over_peak(rank_load(counts, ids, dispatch, nodes)[..., (ids >= 0).any((0, 2))])
 
 
 def with_wakes(counts: np.ndarray, wake_cost: float) -> np.ndarray:

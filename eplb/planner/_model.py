@@ -6,10 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from eplb.core import replica_counts
+from eplb.core import arrivals, replica_counts
 from eplb.planner._asleep import base_of, with_spares
 from eplb.planner._forecast import Forecast
-from eplb.planner._jit import kernel
 from eplb.planner._layer import Layer
 from eplb.planner._measure import least_peak, peak_under_rule, with_wakes
 from eplb.planner._options import BOLD_GIVE, UNLIMITED, Site
@@ -180,12 +179,12 @@ class Model:
 
         def cost(layout: np.ndarray) -> np.ndarray:
             peak = peak_under_rule(steps[:, layers], layout[layers], site, wake_cost)
-            tolls = [
+            penalties = [
                 fee * moves(current[index][None], layout[index][None])[-1]
                 + (site.away_cost * self.layer(index).away(layout[index, :, : slots[index]]) if site.homes else 0)
                 for index in layers.tolist()
             ]
-            return (weight * peak / np.maximum(ideal[:, layers], 1e-300)).sum(0) / weight.sum(0) + tolls
+            return (weight * peak / np.maximum(ideal[:, layers], 1e-300)).sum(0) / weight.sum(0) + penalties
 
         better = layers[cost(second) < cost(chosen)]
         chosen[better] = second[better]
@@ -216,30 +215,7 @@ class Model:
         return all(self.layer(index).is_local(layout[index, :, : slots[index]]) for index in layers)
 
 
-@kernel
 def moves(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     """The experts that arrive on each rank, followed by their sum."""
-    layers, ranks, slots = after.shape
-    arrived = np.zeros(ranks + 1, np.int64)
-    for layer in range(layers):
-        for rank in range(ranks):
-            for expert in after[layer, rank]:
-                new = expert >= 0
-                for slot in range(slots):
-                    new &= before[layer, rank, slot] != expert
-                arrived[rank] += new
-                arrived[ranks] += new
-    return arrived
-
-
-@kernel
-def return_to_slots(before: np.ndarray, after: np.ndarray) -> None:
-    """Reorder each rank of `after` so that survivors are in their slots. Unlike `keep_slots`, this allows -1."""
-    layers, ranks, slots = after.shape
-    for layer in range(layers):
-        for rank in range(ranks):
-            old, new = before[layer, rank], after[layer, rank]
-            for slot in range(slots):
-                for other in range(slots if 0 <= old[slot] != new[slot] else 0):
-                    if new[other] == old[slot]:
-                        new[slot], new[other] = new[other], new[slot]
+    arrived = arrivals(before, after).sum((0, 2))
+    return np.append(arrived, arrived.sum())

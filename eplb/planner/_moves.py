@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from eplb.planner._board import Board, outlooks, weight
 from eplb.planner._chains import NONE
-from eplb.planner._halves import OURS, Halves, Trade, better, describe, judge, no_move
+from eplb.planner._deltas import OURS, Move, MoveDeltas, better, describe, judge, no_move
 from eplb.planner._jit import inline, part, stage
+from eplb.planner._state import SearchState, outlooks, weight
 
 DONORS_SEEN = 16  # on the lightest ranks
 DONORS = 4  # the best of those, which are paired with each expert that might be copied
@@ -36,14 +36,14 @@ def _enlist(shortlist: Shortlist, count: int, most: int, member: int, merit: flo
 
 
 @inline
-def glance(board: Board, places: np.ndarray, partner: int) -> tuple[float, int, int]:
+def glance(state: SearchState, places: np.ndarray, partner: int) -> tuple[float, int, int]:
     """By mean loads alone, the most that a swap with `partner` lowers the two ranks' peak, and its two places."""
-    rank = board.held.rank[places[0]]
-    gap, slowness = board.burden[rank] - board.burden[partner], board.fabric.slowness
-    best, ours, theirs = -np.inf, places[0], partner * board.slots
+    rank = state.held.rank[places[0]]
+    gap, slowness = state.mean_cost[rank] - state.mean_cost[partner], state.fabric.slowness
+    best, ours, theirs = -np.inf, places[0], partner * state.slots
     for place in places:
-        for other in range(partner * board.slots, (partner + 1) * board.slots):
-            shift = board.load[place] - board.load[np.uint64(other)]  # unsigned, to spare the test for a negative index
+        for other in range(partner * state.slots, (partner + 1) * state.slots):
+            shift = state.load[place] - state.load[np.uint64(other)]  # unsigned, to spare the test for a negative index
             gain = min(shift * slowness[rank], gap - shift * slowness[partner])
             if gain > best:
                 best, ours, theirs = gain, place, other
@@ -51,73 +51,75 @@ def glance(board: Board, places: np.ndarray, partner: int) -> tuple[float, int, 
 
 
 @part
-def list_partners(board: Board, shortlist: Shortlist, places: np.ndarray, node: int, reach: int, most: int) -> int:
+def list_partners(
+    state: SearchState, shortlist: Shortlist, places: np.ndarray, node: int, reach: int, most: int
+) -> int:
     """List the `most` promising partners for a rank's `places`, on `node` unless that is NONE, and count them.
 
     With few slots these are not the lightest ranks, since the lightest experts sit beside heavy ones.
     """
-    rank, count = board.held.rank[places[0]], 0
-    for partner in board.order:
+    rank, count = state.held.rank[places[0]], 0
+    for partner in state.order:
         # A swap gains at most half the gap, and gaps shrink along the order. Near that, looking on is not worth it.
-        gap = board.burden[rank] - board.burden[partner]
+        gap = state.mean_cost[rank] - state.mean_cost[partner]
         if reach == 0 or (count == most and shortlist.merit[most - 1] >= 0.3 * gap):
             break
-        if partner != rank and board.terms.room[partner] > 0 and node in (NONE, board.fabric.node[partner]):
-            count, reach = _enlist(shortlist, count, most, partner, glance(board, places, partner)[0]), reach - 1
+        if partner != rank and state.terms.room[partner] > 0 and node in (NONE, state.fabric.node[partner]):
+            count, reach = _enlist(shortlist, count, most, partner, glance(state, places, partner)[0]), reach - 1
     return count
 
 
 @inline
-def _best_match(board: Board, halves: Halves, slope: float, least: float) -> tuple[float, int]:
+def _best_match(state: SearchState, deltas: MoveDeltas, slope: float, least: float) -> tuple[float, int]:
     """The rough cost of the partner's entry that goes best with OURS, and that entry; NONE if none is below `least`."""
-    left, more, endangered = halves.rough_left[OURS], halves.rough_rise[OURS], halves.endangered[OURS]
+    left, more, endangered = deltas.rough_left[OURS], deltas.rough_rise[OURS], deltas.endangered[OURS]
     match = NONE
-    for entry in range(1, 1 + board.slots):
-        weights = weight(left + halves.rough_rise[entry]) + weight(halves.rough_left[entry] + more)
-        cost = slope * weights + halves.rough_toll[entry]
-        if cost < least and endangered + halves.endangered[entry] <= 0:
+    for entry in range(1, 1 + state.slots):
+        weights = weight(left + deltas.rough_rise[entry]) + weight(deltas.rough_left[entry] + more)
+        cost = slope * weights + deltas.rough_penalty[entry]
+        if cost < least and endangered + deltas.endangered[entry] <= 0:
             least, match = cost, entry
     return least, match
 
 
 @part
-def best_swap(board: Board, halves: Halves, places: np.ndarray, partners: np.ndarray, best: Trade) -> Trade:
+def best_swap(state: SearchState, deltas: MoveDeltas, places: np.ndarray, partners: np.ndarray, best: Move) -> Move:
     """The best swap of one of a rank's `places` with a slot of one of `partners`, if it is better than `best`."""
-    if board.terms.room[-1] < 2:
+    if state.terms.room[-1] < 2:
         return best
-    rank, rough_peak = board.held.rank[places[0]], 0.0
-    for outlook in range(outlooks(board)):
-        rough_peak += board.demand.chance[outlook] * board.peak[outlook]
+    rank, rough_peak = state.held.rank[places[0]], 0.0
+    for outlook in range(outlooks(state)):
+        rough_peak += state.demand.chance[outlook] * state.peak[outlook]
     slope = rough_peak / (16 * weight(rough_peak))
     for partner in partners:
-        for slot in range(board.slots):
-            place = partner * board.slots + slot
-            describe(board, halves, 1 + slot, board.expert[place], place, rank)
+        for slot in range(state.slots):
+            place = partner * state.slots + slot
+            describe(state, deltas, 1 + slot, state.expert[place], place, rank)
         least = np.inf
         for place in places:
-            if describe(board, halves, OURS, board.expert[place], place, partner):
-                least, match = _best_match(board, halves, slope, least)
+            if describe(state, deltas, OURS, state.expert[place], place, partner):
+                least, match = _best_match(state, deltas, slope, least)
                 if match != NONE:  # only the pairs that are roughly the best so far are judged in full
-                    best = better(board, halves, match, best)
+                    best = better(state, deltas, match, best)
     return best
 
 
 @inline
-def _list_donors(board: Board, halves: Halves, shortlist: Shortlist, rank: int, typical: float) -> int:
+def _list_donors(state: SearchState, deltas: MoveDeltas, shortlist: Shortlist, rank: int, typical: float) -> int:
     """List the entries of the slots that would best take a `typical` new replica for `rank`, and count them."""
     seen = count = 0
-    for holder in board.order:
-        in_reach = not board.terms.strict or board.fabric.node[holder] == board.fabric.node[rank]
-        if holder == rank or board.terms.room[holder] <= 0 or not in_reach:
+    for holder in state.order:
+        in_reach = not state.terms.strict or state.fabric.node[holder] == state.fabric.node[rank]
+        if holder == rank or state.terms.room[holder] <= 0 or not in_reach:
             continue
-        for place in range(holder * board.slots, (holder + 1) * board.slots):
+        for place in range(holder * state.slots, (holder + 1) * state.slots):
             entry = 1 + seen
-            if board.share[place] == 1 or not describe(board, halves, entry, board.expert[place], place, NONE):
+            if state.share[place] == 1 or not describe(state, deltas, entry, state.expert[place], place, NONE):
                 continue
-            cost = halves.rough_toll[entry]
-            for outlook in range(outlooks(board)):
-                height = halves.left[entry, outlook] + typical * board.fabric.slowness[holder]
-                cost += board.slope[outlook] * (weight(height) - weight(board.height[holder, outlook]))
+            cost = deltas.rough_penalty[entry]
+            for outlook in range(outlooks(state)):
+                rank_cost = deltas.left[entry, outlook] + typical * state.fabric.slowness[holder]
+                cost += state.slope[outlook] * (weight(rank_cost) - weight(state.rank_cost[holder, outlook]))
             seen, count = seen + 1, _enlist(shortlist, count, DONORS, entry, -cost)
             if seen == DONORS_SEEN:
                 return count
@@ -125,38 +127,38 @@ def _list_donors(board: Board, halves: Halves, shortlist: Shortlist, rank: int, 
 
 
 @part
-def best_copy(board: Board, halves: Halves, shortlist: Shortlist, places: np.ndarray, best: Trade) -> Trade:
+def best_copy(state: SearchState, deltas: MoveDeltas, shortlist: Shortlist, places: np.ndarray, best: Move) -> Move:
     """The best copy of a heavy expert at one of a rank's `places`, if it is better than `best`."""
-    typical, halves.focus[0] = 0.0, board.held.rank[places[0]]
+    typical, deltas.focus[0] = 0.0, state.held.rank[places[0]]
     for place in places:
-        share = board.share[place]
-        typical = max(typical, board.demand.mean[board.expert[place]] * share / (1 + share))
-    for index in range(_list_donors(board, halves, shortlist, halves.focus[0], typical)):
+        share = state.share[place]
+        typical = max(typical, state.demand.mean[state.expert[place]] * share / (1 + share))
+    for index in range(_list_donors(state, deltas, shortlist, deltas.focus[0], typical)):
         donor = shortlist.member[index]
-        holder = board.held.rank[halves.place[donor]]
+        holder = state.held.rank[deltas.place[donor]]
         for place in places:
-            is_heavy = board.load[place] >= 0.7 * typical
-            if is_heavy and describe(board, halves, OURS, board.expert[place], NONE, holder):
-                best = better(board, halves, donor, best)
+            is_heavy = state.load[place] >= 0.7 * typical
+            if is_heavy and describe(state, deltas, OURS, state.expert[place], NONE, holder):
+                best = better(state, deltas, donor, best)
     return best
 
 
 @stage
-def forced_copy(board: Board, halves: Halves, rank: int, at_least: float) -> Trade:
+def forced_copy(state: SearchState, deltas: MoveDeltas, rank: int, at_least: float) -> Move:
     """A copy of the rank's heaviest replica, if that takes `at_least`, in place of the one that is missed least."""
     expert, heaviest = NONE, 0.0
-    for place in range(rank * board.slots, (rank + 1) * board.slots):
-        load = board.demand.mean[board.expert[place]] * board.share[place]
+    for place in range(rank * state.slots, (rank + 1) * state.slots):
+        load = state.demand.mean[state.expert[place]] * state.share[place]
         if load > heaviest:
-            expert, heaviest = board.expert[place], load
+            expert, heaviest = state.expert[place], load
     best, least = no_move(0.0), heaviest
-    if heaviest * board.fabric.slowness[rank] > at_least:
-        for holder in board.order:
-            for place in range(holder * board.slots, (holder + 1) * board.slots):
-                share = board.share[place]
-                thinned = board.demand.mean[board.expert[place]] * share / (1 - share) if share < 1 else np.inf
+    if heaviest * state.fabric.slowness[rank] > at_least:
+        for holder in state.order:
+            for place in range(holder * state.slots, (holder + 1) * state.slots):
+                share = state.share[place]
+                thinned = state.demand.mean[state.expert[place]] * share / (1 - share) if share < 1 else np.inf
                 if thinned < least:
-                    move = judge(board, halves, place, expert, NONE)
+                    move = judge(state, deltas, place, expert, NONE)
                     if move.place != NONE:
                         best, least = move, thinned
     return best

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from eplb.core import InvalidArgumentError, check_dispatch, check_fit, node_of_ranks
+from eplb.core import DISPATCH_RULES, InvalidArgumentError, check_fit, node_of_ranks
 from eplb.planner._problem import Fabric
 
 Pin = int | Sequence[int] | str
@@ -282,3 +282,8 @@ def _pins(options: PlannerOptions, layers: int, experts: int, up: np.ndarray) ->
         for each in range(layers) if layer is None else [int(layer)]:
             pins.setdefault(each, set()).update(pairs)
     return {layer: sorted(pairs) for layer, pairs in pins.items() if pairs}
+
+
+def check_dispatch(dispatch: object) -> None:
+    if not (isinstance(dispatch, str) and dispatch in DISPATCH_RULES):
+        raise InvalidArgumentError(f"dispatch is {dispatch!r:.60}; expected 'even', 'split' or 'nearest'.")

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike
 
-from eplb.core import InvalidArgumentError, check_load, contiguous_layout, replica_counts, used_slots
+from eplb.core import InvalidArgumentError, check_load, contiguous_layout, keep_slots, replica_counts, used_slots
 from eplb.planner._forecast import Forecast, sample_steps
 from eplb.planner._measure import balance_at, least_peak, peak_under_rule, split_load, with_wakes
-from eplb.planner._model import Model, moves, return_to_slots
+from eplb.planner._model import Model, moves
 from eplb.planner._options import PlannerOptions, resolve
 from eplb.planner._plan import Plan
 
@@ -92,7 +92,7 @@ class Planner(PlannerOptions):
             saved = model.away_cost(valid, slots, busy) - model.away_cost(chosen, slots, busy)
             if after - before + saved < self.min_gain and model.is_local(valid, slots, busy):
                 chosen, after = valid, balance(valid)
-            return_to_slots(kept, chosen)
+            chosen = keep_slots(kept, chosen)
             moved = int(moves(live, chosen)[-1])
 
         layout = np.full(shape, -1)

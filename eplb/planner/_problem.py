@@ -24,8 +24,8 @@ class Demand(NamedTuple):
 class Goal(NamedTuple):
     """How rank times add up to one cost."""
 
-    offset: tuple[float, float]  # [outlooks] added to each height
-    caution: tuple[float, float]  # [outlooks] height per unit of variance
+    offset: tuple[float, float]  # [outlooks] added to each rank cost
+    caution: tuple[float, float]  # [outlooks] rank cost per unit of variance
     enough: float  # the search ends once no rank's time is above this
 
 
@@ -42,7 +42,7 @@ class Fabric(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """What the search may do, and at what toll."""
+    """What the search may do, and at what penalty."""
 
     origin: np.ndarray  # [ranks, any slots] what the ranks hold now; -1 for empty
     fee: float  # for an expert on a rank that did not hold it

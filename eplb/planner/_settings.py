@@ -10,7 +10,7 @@ from eplb.planner._problem import Demand, Effort, Goal
 
 SHARPNESS = 0.6  # times the value that makes the log-sum-exp bound tightest
 SHARPEST = 400.0
-CAUTION = 1.4  # height per variance, in units of the sharpness; 0.5 for Gaussians, and loads have heavier tails
+CAUTION = 1.4  # rank cost per variance, in units of the sharpness; 0.5 for Gaussians, and loads have heavier tails
 INERTIA = 0.8  # added to the cost of a move in steady traffic, in standard deviations of a rank
 HEDGE_SLOTS = 6  # on a rank, from which a possible change of the traffic counts in full
 SMALL = 128  # slots in a layer, up to which it is searched more broadly

@@ -170,10 +170,9 @@ class _Rank:
 
 class _Scheduler:
     def __init__(self, address: tuple[str, int], key: str) -> None:
-        from eplb.scheduler import Daemon, Options, prepare_process
+        from eplb.scheduler import Options, start_daemon
 
-        prepare_process()
-        self._daemon = Daemon(address, key.encode(), Options.from_keywords({}))
+        self._daemon = start_daemon(address, key.encode(), Options.from_keywords({}))
 
     def address(self) -> str:
         return self._daemon.address

@@ -63,7 +63,7 @@ def launch(config: RunConfig, key: str | None, progress: Progress) -> dict[str, 
 
 def join_torchrun(config: RunConfig, key: str | None, progress: Progress) -> dict[str, Any]:
     from eplb.serving.rank import joined, serve
-    from eplb.worker.agree import Membership
+    from eplb.worker import Membership
 
     def embed() -> tuple[str, str] | None:
         if group.rank:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from eplb.core import ModelShape
+from eplb.models import ModelShape
 from eplb.sizing._device import DeviceProfile
 from eplb.sizing._settings import Phase, Settings
 

@@ -7,8 +7,9 @@ from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from eplb.core import Bits, FormatError, InvalidArgumentError
+from eplb.core import FormatError, InvalidArgumentError
 from eplb.formats import check_version, parse_yaml, read_content, reading
+from eplb.models import Bits
 
 PROFILE_VERSION = 1
 

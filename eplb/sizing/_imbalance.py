@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from eplb.core import ModelShape
+from eplb.models import ModelShape
 from eplb.sizing._network import Amount
 from eplb.sizing._parallel import Deployment
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from eplb.core import ExpertShape, FormatError, InvalidArgumentError, check_choice, read_model
+from eplb.core import FormatError, InvalidArgumentError, check_choice
+from eplb.models import ExpertShape, read_model
 from eplb.sizing._accuracy import expected_error
 from eplb.sizing._batch import Choice, best_row
 from eplb.sizing._device import read_device

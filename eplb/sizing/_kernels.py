@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from eplb.core import Bits, ExpertShape, Mixer
+from eplb.models import Bits, ExpertShape, Mixer
 from eplb.sizing._device import DeviceProfile
 from eplb.sizing._network import Amount
 

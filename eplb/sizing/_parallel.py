@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from eplb.core import InvalidArgumentError, Mixer, ModelShape, slots_per_rank
+from eplb.core import InvalidArgumentError, slots_per_rank
+from eplb.models import Mixer, ModelShape
 from eplb.sizing._device import DeviceProfile
 from eplb.sizing._kernels import wake_tokens
 from eplb.sizing._settings import Settings

@@ -7,7 +7,8 @@ from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
 from multiprocessing import get_context
 
-from eplb.core import InvalidArgumentError, ModelShape
+from eplb.core import InvalidArgumentError
+from eplb.models import ModelShape
 from eplb.sizing._accuracy import caveats
 from eplb.sizing._batch import Choice, Row, best_row, distance, every_batch, identity, rejection
 from eplb.sizing._device import DeviceProfile

@@ -5,7 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from eplb.core import Bits, InvalidArgumentError, ModelShape
+from eplb.core import InvalidArgumentError
+from eplb.models import Bits, ModelShape
 from eplb.sizing._engine import ENGINES, EngineProfile
 
 Phase = Literal["aggregated", "prefill", "decode"]

@@ -7,7 +7,7 @@ from functools import reduce
 
 import numpy as np
 
-from eplb.core import Bits, Mixer
+from eplb.models import Bits, Mixer
 from eplb.sizing import _kernels as kernels
 from eplb.sizing._imbalance import chance_excess
 from eplb.sizing._kernels import KernelTime

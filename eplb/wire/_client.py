@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from eplb.core import SchedulerError
-from eplb.wire._protocol import PROTOCOL_VERSION, check_job_name
+from eplb.wire._messages import PROTOCOL_VERSION, Instruction, check_job_name
 from eplb.wire._transport import (
     POLL_SECONDS,
     Address,
@@ -71,9 +71,9 @@ class ScheduleManager(managers.BaseManager):
         return QueueProxy(self.claim(rank), "uploads")
 
     def claim(self, rank: int, ranks: int | None = None, instance: int = 0, epoch: int = 0) -> "Session":
-        """Take the seat of `rank`. After a regroup, a higher `epoch` of the same `instance` frees the old seats."""
+        """Connect as `rank`. After a regroup, a higher `epoch` of the same `instance` ends the old group's sessions."""
         if rank not in self._sessions or self._sessions[rank].closed:
-            self._sessions[rank] = self._session(rank, ranks=ranks, instance=instance, epoch=epoch, goodbye=True)
+            self._sessions[rank] = self._session(rank, ranks=ranks, instance=instance, epoch=epoch)
         return self._sessions[rank]
 
     def control(self, command: str, **arguments: Any) -> Any:
@@ -203,7 +203,8 @@ class QueueProxy:
         deadline = time.monotonic() + (0 if not block else math.inf if timeout is None else timeout)
         while True:
             try:
-                return self._session.call(self._name, "get", min(max(deadline - time.monotonic(), 0), POLL_SECONDS))
+                item = self._session.call(self._name, "get", min(max(deadline - time.monotonic(), 0), POLL_SECONDS))
+                return item.as_task() if isinstance(item, Instruction) else item
             except queue.Empty:
                 if time.monotonic() >= deadline:
                     raise

@@ -15,8 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from eplb.core import InvalidArgumentError, ProtocolError, SchedulerError
-from eplb.wire._codec import decode, encode
-from eplb.wire._protocol import MAX_FRAME_BYTES
+from eplb.wire._messages import MAX_FRAME_BYTES, decode, encode
 
 Address = tuple[str, int]
 

@@ -169,7 +169,7 @@ def test_printed_command_delivers_the_promised_balance(advise, cli, tmp_path, mo
 
 
 def test_printed_variables_give_the_runtime_the_advised_settings(advise, cli, tmp_path, monkeypatch):
-    from eplb.integrations.plugin.runtime import RuntimeSettings
+    from eplb.integrations.plugin.driver import EmbeddedSettings, RuntimeSettings
 
     monkeypatch.chdir(tmp_path)
     advice = advise(SHIFTING, "--spare-slots", 1, "--intervals", 5, "--wake-cost", 3, "--no-group-locality")
@@ -181,9 +181,15 @@ def test_printed_variables_give_the_runtime_the_advised_settings(advise, cli, tm
     }
     for engine in ("vLLM", "SGLang"):
         words = shlex.split(steps[f"{engine}, with the runtime"])
-        settings = RuntimeSettings.from_environment(dict(word.split("=") for word in words if word.startswith("EPLB_")))
-        assert settings.attach == {"interval": 5} and settings.embedded == {"options": "eplb-options.json"}
-        assert settings.saved_layout("default", (3, 4, 5), draft=False) is not None and "--enable-eplb" in words
+        for word in (word for word in words if word.startswith("EPLB_")):
+            monkeypatch.setenv(*word.split("="))
+        settings, embedded = RuntimeSettings.from_environment(), EmbeddedSettings.from_environment()
+        assert settings.given.keys() == {"interval", "layout"} and settings.interval == 5
+        assert embedded.given == {"options": "eplb-options.json"}
+        assert (
+            settings.saved_layout("default", (3, 4, 5), draft=False, stage=False) is not None
+            and "--enable-eplb" in words
+        )
     assert words[-4:] == ["--ep-num-redundant-experts", "4", "--ep-dispatch-algorithm", "dynamic"]
 
 

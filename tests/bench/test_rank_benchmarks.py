@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from eplb.bench._speedup import _EXPERTS_PER_RANK, _popularity
-from eplb.core import rank_load
+from eplb.planner import rank_load
 from eplb.worker import start_layout
 
 

@@ -7,8 +7,8 @@ from model_configs import DEEPSEEK_V3, QWEN3_30B, write_config
 
 from eplb.bench._transfer_payload import Payload, digest
 from eplb.bench._transfer_shape import Shape
-from eplb.core._model import read_model
 from eplb.formats._bandwidth import parse_bandwidth
+from eplb.models._model import read_model
 from eplb.serving._processes import RankProcesses
 
 ORIGINAL_COLUMNS = (

@@ -6,7 +6,7 @@ import pytest
 
 from eplb import EplbError
 from eplb.cluster import group_options
-from eplb.core._priorities import parse_schedule, priorities
+from eplb.cluster._priorities import parse_schedule, priorities
 
 
 @pytest.fixture(autouse=True)

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings, strategies as st
 from model_configs import DEEPSEEK_V3, write_config
 
+from eplb.cluster._priorities import LEVELS, parse_schedule, priorities
 from eplb.cluster._queues import Topology, assign, partitions
 from eplb.cluster._traffic import Domain, Parallelism
-from eplb.core._priorities import LEVELS, parse_schedule, priorities
 
 FAR = np.array([[0, 8]])
 A2 = Topology.of("a2")

@@ -7,9 +7,9 @@ from thread_ranks import on_ranks
 
 from eplb.cli._doctor import _report
 from eplb.doctor import CHECK_NAMES, _examine, _moves, _routes
-from eplb.doctor._patient import Place
-from eplb.worker.move import RowFormat
-from eplb.worker.native import _cpu_kernel
+from eplb.doctor._fixture import Place
+from eplb.worker import RowFormat
+from eplb.worker.native import _torch_kernels
 
 NOT_ON_A_CPU = ["triton", "graph across a commit", "no host sync", "FRACTAL_NZ weights"]
 
@@ -36,15 +36,15 @@ def test_under_torchrun_one_rank_reports():
 
 
 def test_a_wrong_kernel_and_wrong_bytes_are_found(monkeypatch):
-    route, pack = _cpu_kernel.route, RowFormat.pack
-    monkeypatch.setattr(_cpu_kernel, "route", lambda *arguments: route(*arguments).flip(1))
+    route, pack = _torch_kernels.route, RowFormat.pack
+    monkeypatch.setattr(_torch_kernels, "route", lambda *arguments: route(*arguments).flip(1))
     monkeypatch.setattr(
         RowFormat, "pack", lambda form, weights, slot, row: pack(form, weights, slot, row) or row[:1].zero_()
     )
     events = outcomes({"kernels": _routes.kernels, "moved bytes": _moves.moved_bytes}, monkeypatch)
     report = _report("cpu", events, ("kernels", "moved bytes"), "")
     assert not report["passed"]
-    assert "other slots" in report["checks"][0]["detail"]
+    assert "a slot of another expert" in report["checks"][0]["detail"]
     assert "other bytes" in report["checks"][1]["detail"]
 
 

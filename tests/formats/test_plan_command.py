@@ -6,9 +6,10 @@ from load_files import as_csv, save_npz, save_sglang_json, skewed_load, wide_row
 from model_configs import DEEPSEEK_V3, write_config
 
 import eplb
-from eplb.core import arrivals, check_layout, rank_load
+from eplb.core import arrivals, check_layout
 from eplb.formats import write_recording
 from eplb.formats._placement import FORMATS, Placement, read_placement, write_placement
+from eplb.planner import rank_load
 
 LOAD = skewed_load(dense_layers=2)
 LATER = skewed_load(dense_layers=2, seed=1)

@@ -232,10 +232,12 @@ def set_up_the_rest_of_the_engine(policy_type):
 
 def serve(form, quantised, policy_type):
     from eplb.integrations import vllm as plugin
-    from eplb.integrations.plugin.runtime import _balancers
+    from eplb.integrations.plugin import driver
 
     # The stand-in computes on the CPU, which would take minutes over matrices that suit a device.
-    _balancers.measure_wake_cost = lambda device: 2 + dist.get_rank()
+    driver.measure_wake_cost = lambda device: 2 + dist.get_rank()
+    engines, attach = [], driver.attach
+    driver.attach = lambda engine, *args, **options: engines.append(engine) or attach(engine, *args, **options)
     os.environ["EPLB_PLUGIN"] = form
     import_module("vllm.v1.worker.worker_base").WorkerBase = WorkerBase
     plugin.register()
@@ -258,7 +260,7 @@ def serve(form, quantised, policy_type):
     seen["policy"] = type(worker.model_runner.eplb_updator.eplb_process.worker.policy).__name__
     if form == "runtime":
         costs = []
-        seen["wake_cost"] = worker.model_runner.eplb_updator.forward_end.__self__._balancers._jobs[0].engine.wake_cost
+        seen["wake_cost"] = engines[0].wake_cost
         for _ in range(16):
             worker.execute_model(tensors, popularity)
             costs.append([stand_in_npu.total(worker.seen, kind) for kind in ("sync", "launch", "ai_cpu")])

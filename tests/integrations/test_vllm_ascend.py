@@ -17,7 +17,7 @@ from thread_ranks import random_layout
 
 from eplb import EplbError, balance
 from eplb.integrations.vllm_ascend import on_worker
-from eplb.integrations.vllm_ascend._engine import AscendEngine
+from eplb.integrations.vllm_ascend._adapter import AscendEngine
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(500)]
 
@@ -114,7 +114,7 @@ def test_the_planner_says_so_when_the_engines_balancer_is_off(ascend, caplog):
 @pytest.mark.parametrize(
     ("runner", "cause"),
     [
-        ({"dynamic_eplb": False}, "needs vllm-ascend's routing tables"),
+        ({"dynamic_eplb": False}, "vllm-ascend's routing tables off"),
         ({"expert_map_record_path": "map.json"}, "cannot run with expert_map_record_path"),
         ({"mix_placement": True}, "cannot run with mix_placement"),
         ({}, "does not fit this vllm-ascend"),

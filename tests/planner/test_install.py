@@ -8,7 +8,8 @@ import pytest
 
 import eplb
 
-ONE_KERNEL = "import numpy, eplb.planner._model as m; a = numpy.ones((1, 1, 1), int); assert m.moves(a, a + 1)[-1] == 1"
+ONE_KERNEL = "import numpy, eplb.planner._measure as m; a = numpy.ones((1, 1, 1), int); "
+ONE_KERNEL += "assert m.peak_time(a, a - 1, a[0, 0], 0) == 1"
 PLAN = "from eplb.planner._planner import warm_up; warm_up(); eplb.split([[4]], [[[0], [0]]])"
 
 

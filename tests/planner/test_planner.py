@@ -8,7 +8,8 @@ from planner_loads import skewed, window
 
 import eplb
 from eplb import Planner
-from eplb.core import arrivals, contiguous_layout, interleaved_layout, rank_load, replica_counts
+from eplb.core import arrivals, contiguous_layout, interleaved_layout, replica_counts
+from eplb.planner import rank_load
 
 
 def nodes_of_groups(layout, nodes, groups, experts):

@@ -10,7 +10,7 @@ import pytest
 
 import eplb
 from eplb import Planner
-from eplb.planner import _forecast, _measure, _model, _pack, _search, resolve
+from eplb.planner import _forecast, _measure, _pack, _search, resolve
 
 
 def random_job(seed):
@@ -156,7 +156,6 @@ def test_no_option_makes_a_kernel_compile_again(plans):
         _search.search,
         _pack.fill,
         _pack.release,
-        _model.moves,
         _measure.peak_time,
         _measure._crowded_rank,
         _forecast._demand,

@@ -6,7 +6,8 @@ from planner_loads import skewed, window
 
 import eplb
 from eplb import Planner
-from eplb.core import contiguous_layout, interleaved_layout, node_of_ranks, rank_load, replica_counts, survivable
+from eplb.core import contiguous_layout, interleaved_layout, node_of_ranks, replica_counts, survivable
+from eplb.planner import rank_load
 
 
 def away(load, layout, nodes, groups):

@@ -1,7 +1,7 @@
 import socket
 
 import pytest
-from stand_in_engines import installed
+from stand_in_engines import install
 
 
 @pytest.fixture
@@ -12,5 +12,5 @@ def stand_ins(monkeypatch):
         variables = {"SCHEDULER": f"127.0.0.1:{unused.getsockname()[1]}", "AUTH_KEY": "test", "TIMEOUT": "20"}
         for name, value in (variables | {"INTERVAL": "4"}).items():
             monkeypatch.setenv(f"EPLB_{name}", value)
-        with installed(monkeypatch):
-            yield
+        install(monkeypatch)
+        yield

@@ -6,15 +6,14 @@ import pytest
 from stand_in_engines import ENGINES, EXPERTS, START, on_engine
 from thread_ranks import random_layout
 
-from eplb.worker.agree import _vote
+from eplb.worker import _vote
 
 FIRST, SECOND = (random_layout(START.shape, EXPERTS, seed) for seed in (3, 4))
-KNOWN = pytest.mark.xfail(reason="gives a wrong pass or a hang in at least one plug-in")
 
 
 @pytest.fixture(params=ENGINES)
 def run(request, stand_ins, monkeypatch):
-    monkeypatch.setattr(_vote, "LEAST_PATIENCE", 0.05)
+    monkeypatch.setattr(_vote, "LEAST_WAIT_SECONDS", 0.05)
     return partial(on_engine, request.param)
 
 
@@ -26,7 +25,6 @@ def test_a_host_that_is_one_pass_ahead_switches_at_the_same_pass(run):
     run(body, ahead=1)
 
 
-@KNOWN
 @pytest.mark.parametrize("ahead", [0, 1])
 @pytest.mark.parametrize("late", [0, 1])
 def test_a_rank_that_stalls_at_a_meeting_costs_no_answer(run, late, ahead):
@@ -70,7 +68,6 @@ def test_an_update_of_one_layer_lands_in_the_right_slots_and_no_move_undoes_it(r
     run(body)
 
 
-@KNOWN
 def test_a_reload_that_fails_on_one_rank_gives_the_engines_error_and_the_next_one_is_right(run):
     def body(rank):
         rank.move_to(FIRST)
@@ -83,7 +80,6 @@ def test_a_reload_that_fails_on_one_rank_gives_the_engines_error_and_the_next_on
     run(body)
 
 
-@KNOWN
 def test_a_reload_after_a_rank_has_stopped_balancing_still_fills_the_spare_slots(run):
     def die():
         raise SystemExit("broken")
@@ -91,7 +87,7 @@ def test_a_reload_after_a_rank_has_stopped_balancing_still_fills_the_spare_slots
     def body(rank):
         rank.serve()
         if rank.number:
-            rank.balancer._term.migration.advance = die
+            rank.balancer._migration.advance = die
         rank.send(FIRST)
         while not all(rank.balancer._slots.membership.gather(rank.balancer.status()["state"] == "stopped")[1:]):
             rank.serve()

@@ -4,14 +4,15 @@ from contextlib import ExitStack
 import pytest
 from scheduler_kit import KEY
 
-from eplb.scheduler._daemon import Daemon, prepare_process
+from eplb.scheduler import start_daemon as start_in_process
 from eplb.scheduler._options import Options
+from eplb.scheduler._server import Daemon
 
 
 @pytest.fixture(scope="session", autouse=True)
 def compiled_planner():
-    """So that no test's deadline has to allow for the first compile."""
-    prepare_process()
+    """So that no test's deadline has to allow for the first compile, or its limit on open files."""
+    start_in_process(("127.0.0.1", 0), KEY.encode(), Options()).close()
 
 
 @pytest.fixture

@@ -13,8 +13,18 @@ from scheduler_kit import Engine
 from eplb.core._errors import ProtocolError
 from eplb.scheduler._job import Job
 from eplb.scheduler._status import job_status
-from eplb.wire._codec import decode, encode, preencode
-from eplb.wire._protocol import MAX_FRAME_BYTES, Fault, Report, TaskPayload, TaskType
+from eplb.wire._messages import (
+    MAX_FRAME_BYTES,
+    Fault,
+    LayoutUpdate,
+    Report,
+    ShiftRequest,
+    TaskPayload,
+    TaskType,
+    decode,
+    encode,
+    preencode,
+)
 
 ARRAYS = npst.arrays(
     st.sampled_from(["u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f4", "f8", "?"]),
@@ -49,7 +59,15 @@ def test_array_keeps_its_type_and_shape_and_is_writable(array):
 
 
 @pytest.mark.parametrize(
-    "record", [REPORT, Fault(3, "é"), TaskPayload(TaskType.UPDATE_LAYOUT, data={"layout": REPORT.layout})]
+    "record",
+    [
+        REPORT,
+        Engine().reports(kind=Report)[0],
+        LayoutUpdate(REPORT.layout, 3),
+        ShiftRequest(1, 2),
+        Fault(3, "é"),
+        TaskPayload(TaskType.UPDATE_LAYOUT, data={"layout": REPORT.layout}),
+    ],
 )
 def test_records_survive_the_wire(record):
     for frame in (encode(record), encode(preencode(record))):
@@ -72,9 +90,9 @@ def test_any_damage_to_a_report_decodes_or_is_refused():
 
 
 @settings(max_examples=300)
-@given(st.sampled_from([spec.name for spec in fields(Report)]), DATA)
+@given(st.sampled_from([spec.name for spec in fields(REPORT)]), DATA)
 def test_any_value_in_a_report_is_used_or_refused(name, value):
-    decodes_or_is_refused(encode(Report(**vars(REPORT) | {name: value})))
+    decodes_or_is_refused(encode(type(REPORT)(**vars(REPORT) | {name: value})))
 
 
 def test_pickle_is_named_and_never_loaded(tmp_path):

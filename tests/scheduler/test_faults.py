@@ -18,11 +18,11 @@ from eplb.wire._transport import parse_address
 DIES_BETWEEN_TWO_SENDS = """
 import os, time
 from eplb.cli import main
-from eplb.scheduler._seats import Runner
+from eplb.scheduler._runner import Runner
 
 def send_one_and_die(runner, plan):
-    runner.seats[0].instructions.put(plan)
-    while runner.seats[0].instructions.qsize():
+    runner.sessions[0].instructions.put(plan)
+    while runner.sessions[0].instructions.qsize():
         time.sleep(0.01)
     time.sleep(0.2)
     os.kill(os.getpid(), 9)

@@ -9,8 +9,10 @@ import pytest
 from typer.main import get_command
 
 from eplb.cli._app import app
-from eplb.scheduler import Daemon, Options, read_options
-from eplb.scheduler._logs import JOB_THREAD, JsonFormatter
+from eplb.scheduler import Options, read_options
+from eplb.scheduler._options import JOB_THREAD
+from eplb.scheduler._process import JsonFormatter
+from eplb.scheduler._server import Daemon
 from eplb.wire._transport import parse_address
 
 

@@ -42,11 +42,12 @@ def test_a_rank_that_died_is_not_missed_once_the_engine_has_restarted_without_it
     assert status_of(daemon)["healthy"]
 
 
-def test_a_rank_of_the_first_release_is_not_expected_to_say_goodbye(daemon):
+def test_a_rank_that_leaves_without_a_goodbye_is_missed(daemon):
     session = get_manager_client(daemon.address, KEY)._session(0, ranks=1)
+    eventually(lambda: status_of(daemon)["ranks_connected"])
     session._drop()
-    eventually(lambda: [rank["state"] for rank in status_of(daemon)["ranks"]] == ["closed"])
-    assert status_of(daemon)["healthy"]
+    eventually(lambda: [rank["state"] for rank in status_of(daemon)["ranks"]] == ["absent"])
+    assert not status_of(daemon)["healthy"]
 
 
 def test_a_plan_that_does_not_advance_is_unhealthy_but_an_idle_engine_is_not(start_daemon):

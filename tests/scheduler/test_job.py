@@ -11,11 +11,11 @@ import eplb
 from eplb.core._errors import InvalidArgumentError, SchedulerError
 from eplb.core._layout import arrivals, interleaved_layout
 from eplb.scheduler._job import Job
-from eplb.scheduler._loop import NewestQueue, Presence, Upload, event_key, run_job
 from eplb.scheduler._options import Options
-from eplb.scheduler._track import TrackRecord
+from eplb.scheduler._pricing import Backoff
+from eplb.scheduler._runner import NewestQueue, Presence, Upload, event_key, run_job
 from eplb.scheduler._windows import MAX_OPEN_WINDOWS
-from eplb.wire._protocol import Fault
+from eplb.wire._messages import Fault
 
 
 def test_plans_only_when_all_ranks_have_reported_the_same_window():
@@ -24,7 +24,7 @@ def test_plans_only_when_all_ranks_have_reported_the_same_window():
     assert not rig.feed([*first[:3], None])
     assert not rig.feed([None, None, None, second[3]])
     plan = rig.feed([*second[:3], None])
-    assert eplb.balance(traffic(), plan.data["layout"]) > eplb.balance(traffic(), rig.layout) + 0.3
+    assert eplb.balance(traffic(), plan.layout) > eplb.balance(traffic(), rig.layout) + 0.3
 
 
 def test_steady_traffic_settles_and_says_why():
@@ -63,7 +63,8 @@ def test_window_without_tokens_changes_nothing():
 @pytest.mark.parametrize("kept", [0, 3, STEPS])
 def test_tokens_count_once_and_idle_samples_are_left_out(mode, copies, kept):
     rig, steps = Rig(), traffic()
-    rig.run(steps, mode=mode, samples=np.concatenate([steps[:kept], steps[:1] * 0]))
+    with_idle, sampled = np.concatenate([steps, steps[:1] * 0]), np.array([*range(kept), STEPS])
+    rig.run(with_idle, mode=mode, samples=with_idle[sampled], sample_steps=sampled)
     np.testing.assert_allclose(rig.job.state.window.total, steps.sum(0) * copies)
     np.testing.assert_allclose(
         rig.job.state.window.traffic.steps, (steps[:kept] if kept else steps.mean(0)[None]) * copies
@@ -94,7 +95,7 @@ def test_new_scheduler_plans_from_the_version_that_ranks_report():
     rig = Rig()
     reports = rig.reports(version=41)
     reports[0] = replace(reports[0], pending_plan=123)
-    assert rig.feed(reports).data["base_version"] == 41
+    assert rig.feed(reports).base_version == 41
 
 
 def test_stale_and_repeated_reports_are_counted_once():
@@ -205,7 +206,7 @@ def test_restarted_engine_starts_afresh_even_with_another_shape():
         rig.run()
     rig.job.state.roster.leave(2), rig.job.state.roster.leave(3)
     plan = rig.feed(Engine(ranks=2, instance=2).reports())
-    assert plan.data["layout"].shape[1] == 2 and plan.data["base_version"] == 0
+    assert plan.layout.shape[1] == 2 and plan.base_version == 0
     assert rig.status["world_size"] == 2 and rig.status["healthy"]
 
 
@@ -237,7 +238,7 @@ def test_backs_off_while_gains_do_not_hold_and_returns_when_they_do():
 
 
 def test_each_miss_after_the_first_asks_for_one_more_trial_up_to_four():
-    track, layout = TrackRecord(), Rig().layout
+    track, layout = Backoff(), Rig().layout
     plan = SimpleNamespace(required=False, before=layout, after=layout, gain=0.1)
     scorer, trials = SimpleNamespace(score=lambda *_: SimpleNamespace(balance=0.5)), []
     for _ in range(6):
@@ -251,7 +252,7 @@ def test_limits_reach_the_planner_and_the_ranks():
     rig = Rig(max_moves=3, max_bytes_per_step="2MB")
     before = rig.layout
     plan = rig.run()
-    assert 0 < arrivals(before, rig.layout).sum() <= 3 and plan.data["max_bytes_per_step"] == 2_000_000
+    assert 0 < arrivals(before, rig.layout).sum() <= 3 and plan.max_bytes_per_step == 2_000_000
 
 
 def test_pins_are_placed_even_at_a_loss():
@@ -301,7 +302,7 @@ def test_rebalance_arrives_even_if_the_ranks_have_moved_on():
     rig.job.pause(rig.now)
     rig.run()
     rig.job.rebalance(rig.now)
-    wanted = rig.take().data["layout"]
+    wanted = rig.take().layout
     rig.version += 1
     assert rig.run() and not arrivals(rig.layout, wanted).any()
 
@@ -345,7 +346,7 @@ def test_serve_loop_works_on_plain_queues_and_plans_on_the_newest_window():
         inbox.put(Upload(report.rank, report))
     thread = threading.Thread(target=run_job, args=(job, inbox, plans.put, id), daemon=True)
     thread.start()
-    assert plans.get(timeout=200).data["base_version"] == 7
+    assert plans.get(timeout=200).base_version == 7
     inbox.put(None)
     thread.join(60)
     assert not thread.is_alive() and plans.empty()

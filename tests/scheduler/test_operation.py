@@ -18,7 +18,7 @@ import eplb
 from eplb.core._errors import InvalidArgumentError, SchedulerError
 from eplb.core._layout import arrivals, contiguous_layout, interleaved_layout
 from eplb.scheduler import _recorder, start_scheduler
-from eplb.wire._protocol import Fault
+from eplb.wire._messages import Fault
 
 
 def is_running(pid):
@@ -79,7 +79,7 @@ def test_operator_can_pause_rebalance_export_and_roll_back(start_daemon, command
 
     with LinkedEngine(start_daemon(warm_start=str(saved)).address) as engine:
         engine.report(traffic() * 0)
-        assert not arrivals(engine.plan().data["layout"], balanced).any()
+        assert not arrivals(engine.plan().layout, balanced).any()
 
 
 def test_operator_can_drain_wait_export_and_undrain(daemon, cli, command, tmp_path):
@@ -158,7 +158,7 @@ def test_uneven_layers_are_warm_started_and_held_to_the_slot_budget(start_daemon
     with LinkedEngine(daemon.address) as engine:
         engine.layout = uneven(contiguous_layout)
         engine.report(traffic() * 0)
-        np.testing.assert_array_equal(np.sort(engine.plan().data["layout"]), np.sort(uneven(interleaved_layout)))
+        np.testing.assert_array_equal(np.sort(engine.plan().layout), np.sort(uneven(interleaved_layout)))
         engine.layout = contiguous_layout(2, 16, 4, 6)
         eventually(lambda: engine.report() or "have 12 slots in all" in engine.links[0].last_error)
 
@@ -227,7 +227,7 @@ def test_run_scheduler_takes_mindies_namespace(monkeypatch):
     from argparse import Namespace
 
     served = []
-    monkeypatch.setattr("eplb.scheduler._daemon.serve", lambda *args: served.append(args))
+    monkeypatch.setattr("eplb.scheduler._process.serve", lambda *args: served.append(args))
     shape = {"world_size": 4, "expert_num": 10, "block_num": 30, "redundant": 0, "mode": "A2A"}
     eplb.scheduler.run_scheduler(Namespace(host="localhost", port=5, auth_key="k", max_move=5, prompt="x", **shape))
     assert served[0][:2] == (("localhost", 5), b"k") and served[0][2].settings == shape
@@ -242,7 +242,7 @@ def test_embedded_scheduler_plans_hides_its_key_and_leaves_nothing(tmp_path, mon
         os.kill(scheduler.pid, signal.SIGINT)
         with LinkedEngine(scheduler.address, scheduler.auth_key) as engine:
             engine.report()
-            assert arrivals(engine.layout, engine.plan().data["layout"]).sum() <= 2
+            assert arrivals(engine.layout, engine.plan().layout).sum() <= 2
             assert scheduler.status()["ranks_connected"] == RANKS
     assert not is_running(scheduler.pid) and not list(tmp_path.iterdir())
 

@@ -8,8 +8,9 @@ import pytest
 from scheduler_kit import EXPERTS, LAYERS, RANKS, STEPS, Rig, id_of, traffic
 
 import eplb
-from eplb.core import arrivals, contiguous_layout, rank_load
-from eplb.wire import Fault
+from eplb.core import arrivals, contiguous_layout
+from eplb.planner import rank_load
+from eplb.wire import Fault, Report, WindowReport
 
 
 class Priceless(eplb.Planner):
@@ -33,7 +34,7 @@ def test_without_timings_no_plan_goes_out_for_a_gain_of_two_thousandths(extra, s
     rig, steps = Rig(make_planner=SmallGain), np.full((STEPS, LAYERS, EXPERTS), 50_000)
     steps[..., 1:3] += extra
     assert bool(rig.run(steps, step_seconds=0.05, transfer_seconds=1e-5)) == sent
-    assert rig.state.proposal.gain == pytest.approx(extra / 200_000, rel=0.1)
+    assert rig.state.group.proposal.gain == pytest.approx(extra / 200_000, rel=0.1)
 
 
 @pytest.mark.parametrize("timing", [{"token_seconds": 1e-6}, {"step_seconds": 0.02}], ids=str)
@@ -41,14 +42,14 @@ def test_a_dearer_copy_buys_a_smaller_plan_that_still_pays(timing):
     steps = np.random.default_rng(0).lognormal(5, 0.8, (LAYERS, EXPERTS)).round() * np.ones((STEPS, 1, 1))
     cheap, dear = Rig(), Rig()
     assert cheap.run(steps, transfer_seconds=1e-5, **timing) and dear.run(steps, transfer_seconds=0.5, **timing)
-    assert dear.state.proposal.moves < cheap.state.proposal.moves
+    assert dear.state.group.proposal.moves < cheap.state.group.proposal.moves
 
 
 @pytest.mark.parametrize("timing", [{"token_seconds": 1e-6}, {"step_seconds": 0.02}], ids=str)
 def test_a_plan_that_would_not_repay_its_copies_is_refused(timing):
     rig = Rig(make_planner=Priceless)
     assert not rig.run(transfer_seconds=10.0, **timing)
-    assert rig.state.proposal.moves and "would not repay" in rig.status["reason"]
+    assert rig.state.group.proposal.moves and "would not repay" in rig.status["reason"]
 
 
 def test_a_dear_copy_is_not_blamed_when_there_is_nothing_to_gain():
@@ -70,9 +71,9 @@ def test_the_wait_before_a_new_plan_doubles_while_none_takes_and_the_stall_is_ti
         rig.feed(rig.reports(traffic()))
         made += [rig.now] * (rig.state.decision.kind == "planned")
     assert np.diff(made).tolist() == [3, 3, 3, 5, 9, 17, 33]
-    assert rig.state.stalled_seconds == rig.now - 2
+    assert rig.state.group.stalled_seconds == rig.now - 2
     rig.run(traffic()), rig.run(traffic())
-    assert rig.state.stalled_seconds == 0
+    assert rig.state.group.stalled_seconds == 0
 
 
 def test_a_plan_that_advances_or_waits_for_an_idle_engine_is_not_stalled():
@@ -81,7 +82,7 @@ def test_a_plan_that_advances_or_waits_for_an_idle_engine_is_not_stalled():
     rig.now += 3600
     for version in range(4):
         rig.feed(rig.reports(pending_plan=id_of(plan), version=version))
-        assert rig.state.decision.kind == "moving" and rig.state.stalled_seconds == 0
+        assert rig.state.decision.kind == "moving" and rig.state.group.stalled_seconds == 0
 
 
 @pytest.mark.parametrize("dispatch", ["even", "split", "nearest"])
@@ -90,8 +91,8 @@ def test_the_job_plans_for_and_shows_the_balance_under_the_engines_rule(dispatch
     start = rig.layout
     rig.run(steps, dispatch=dispatch, nodes=2)
     before, after = (eplb.balance(steps, layout, dispatch=dispatch, nodes=2) for layout in (start, rig.layout))
-    assert rig.state.dispatch == dispatch and rig.state.balance_observed == pytest.approx(before, abs=1e-3)
-    assert (rig.state.proposal.balance_before, rig.state.proposal.balance_after) == pytest.approx(
+    assert rig.status["dispatch"] == dispatch and rig.state.group.balance_observed == pytest.approx(before, abs=1e-3)
+    assert (rig.state.group.proposal.balance_before, rig.state.group.proposal.balance_after) == pytest.approx(
         (before, after), abs=1e-3
     )
 
@@ -100,7 +101,7 @@ def test_an_operators_rule_wins_over_the_engines():
     rig = Rig(dispatch="even")
     start = rig.layout
     rig.run(traffic(), dispatch="split")
-    assert rig.state.balance_observed == pytest.approx(eplb.balance(traffic(), start), abs=1e-3)
+    assert rig.state.group.balance_observed == pytest.approx(eplb.balance(traffic(), start), abs=1e-3)
 
 
 def test_rebalance_takes_a_gain_too_small_for_the_job_even_after_steady_and_idle_windows():
@@ -109,7 +110,7 @@ def test_rebalance_takes_a_gain_too_small_for_the_job_even_after_steady_and_idle
         rig.run(steps, step_seconds=0.02, transfer_seconds=0.2)
     assert not rig.run(steps, step_seconds=0.02, transfer_seconds=0.2) and not rig.run(steps * 0)
     answer = rig.job.rebalance(rig.now)
-    assert answer["sent"] and eplb.balance(steps, rig.take().data["layout"]) > eplb.balance(steps, rig.layout)
+    assert answer["sent"] and eplb.balance(steps, rig.take().layout) > eplb.balance(steps, rig.layout)
 
 
 def run_timed(rig, slowness, fixed_rows=0, steps=None):
@@ -128,11 +129,14 @@ def test_a_steadily_slower_rank_gets_less_work_until_it_recovers(caplog):
     rig = Rig()
     for _ in range(20):
         run_timed(rig, np.array([1, 1, 1.5, 1]))
-    assert rig.state.rank_speeds == pytest.approx((1, 1, 2 / 3, 1), abs=0.02) and "less work on rank 2" in caplog.text
-    assert rig.state.rank_loads[2] < 0.8 and rig.state.balance_observed > 0.9
+    assert (
+        rig.state.group.rank_speeds == pytest.approx((1, 1, 2 / 3, 1), abs=0.02)
+        and "less work on rank 2" in caplog.text
+    )
+    assert rig.state.group.rank_loads[2] < 0.8 and rig.state.group.balance_observed > 0.9
     for _ in range(12):
         run_timed(rig, 1)
-    assert not rig.state.rank_speeds and rig.state.rank_loads[2] > 0.9
+    assert not rig.state.group.rank_speeds and rig.state.group.rank_loads[2] > 0.9
 
 
 def test_a_rank_is_not_slow_for_passing_delays_or_for_having_few_tokens():
@@ -140,7 +144,7 @@ def test_a_rank_is_not_slow_for_passing_delays_or_for_having_few_tokens():
     steps[..., 8:13] //= 10
     for window in range(15):
         run_timed(rig, np.array([1, 3 if window % 5 else 1, 1, 1]), fixed_rows=2000, steps=steps)
-        assert not rig.state.rank_speeds
+        assert not rig.state.group.rank_speeds
 
 
 @pytest.mark.parametrize(("timing", "estimate"), [({"token_seconds": 1e-6}, False), ({"step_seconds": 0.1}, True)])
@@ -154,17 +158,17 @@ def test_time_saved_adds_up_against_the_first_layout(timing, estimate):
     before, after = (rank_load(steps * RANKS, layout).max(-1).sum() for layout in (start, rig.layout))
     unit = 0.5 * 0.1 * STEPS / after if estimate else 1e-6
     assert rig.state.seconds_saved == pytest.approx(2 * (before - after) * unit)
-    assert rig.state.saved_share == pytest.approx(1 - after / before) and rig.state.saved_is_estimate == estimate
+    assert rig.state.group.saved_share == pytest.approx(1 - after / before) and rig.state.saved_is_estimate == estimate
 
 
 @pytest.mark.parametrize("others_stop_too", [False, True])
 def test_a_stopped_rank_with_another_layout_is_named(others_stop_too):
     rig = Rig()
-    left_behind = replace(rig.reports()[2], part="standing")
+    left_behind = rig.reports(kind=Report)[2]
     rig.run()
     rig.job.receive(2, Fault(2, "timed out"), rig.now)
     rig.job.receive(2, left_behind, rig.now)
-    reports = rig.reports(part="standing" if others_stop_too else "")
+    reports = rig.reports(kind=Report if others_stop_too else WindowReport)
     rig.feed([*reports[:2], None, reports[3]])
     assert "rank 2 (version 0) and ranks 0, 1, 3 (version 1) serve different layouts" in rig.state.split
     assert rig.state.split in rig.status["reason"]
@@ -175,7 +179,7 @@ def test_a_stopped_rank_with_the_same_layout_is_no_split_and_may_come_back():
     late = rig.reports()
     rig.run()
     rig.job.receive(2, Fault(2, "timed out"), rig.now)
-    rig.job.receive(2, replace(rig.reports()[2], part="standing"), rig.now)
+    rig.job.receive(2, rig.reports(kind=Report)[2], rig.now)
     for reports in (late, rig.reports()):
         rig.feed([*reports[:2], None, reports[3]])
         assert not rig.state.split and not rig.status["healthy"]
@@ -187,9 +191,9 @@ def test_memory_grows_with_the_slots_and_not_with_their_square():
     def peak(experts):
         rig, steps = Rig(max_moves=0), np.ones((1, 64, experts))
         rig.layout = contiguous_layout(64, experts, RANKS, experts // 2)
-        rig.state.wishes = replace(rig.state.wishes, paused=True)
+        rig.state.orders = replace(rig.state.orders, paused=True)
         rig.run(steps)
-        rig.state.wishes = rig.state.wishes.remembering(rig.layout[:, ::-1])
+        rig.state.orders = rig.state.orders.remembering(rig.layout[:, ::-1])
         tracemalloc.start()
         rig.job.rollback(rig.now)
         rig.take()

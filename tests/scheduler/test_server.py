@@ -15,9 +15,9 @@ import pytest
 from scheduler_kit import KEY, RANKS, Engine, LinkedEngine, eventually, id_of, traffic
 
 from eplb.core._errors import InvalidArgumentError, SchedulerError
-from eplb.scheduler import _listener, _seats, _server, get_manager_client
+from eplb.scheduler import _runner, _server, get_manager_client
 from eplb.wire._client import QueueProxy
-from eplb.wire._protocol import MAX_FRAME_BYTES, Fault, TaskPayload, TaskType
+from eplb.wire._messages import MAX_FRAME_BYTES, Fault, LayoutUpdate, ShiftRequest, TaskPayload, TaskType
 from eplb.wire._transport import connect, parse_address, resolve_key
 from eplb.worker._link import Link, connect_to_schedule_manager
 
@@ -57,7 +57,7 @@ def test_manager_hands_each_rank_its_own_queues(daemon):
             instructions[1].get(timeout=0.01)
         for report in Engine().reports():
             manager.get_upload_queues(rank=report.rank).put(report)
-        assert len({id_of(proxy.get(timeout=200)) for proxy in instructions}) == 1
+        assert len({id_of(LayoutUpdate(**proxy.get(timeout=200).data)) for proxy in instructions}) == 1
 
 
 def test_one_thread_can_put_while_another_waits(daemon):
@@ -117,8 +117,8 @@ def test_stock_calls_of_the_manager_are_closed(daemon, call):
 
 
 def test_client_of_another_protocol_is_told_so(daemon, monkeypatch):
-    monkeypatch.setattr("eplb.wire._client.PROTOCOL_VERSION", 2)
-    with pytest.raises(SchedulerError, match="protocol 1 and this client 2"):
+    monkeypatch.setattr("eplb.wire._client.PROTOCOL_VERSION", 1)
+    with pytest.raises(SchedulerError, match="protocol 2 and this client 1"):
         link(daemon)
 
 
@@ -127,7 +127,7 @@ def test_live_ranks_queues_cannot_be_taken_but_a_dead_ones_come_fresh(daemon, mo
         held = first.get_instruction_queues(0)
         held.put("for the first")
         with monkeypatch.context() as patch, pytest.raises(SchedulerError, match="rank 0 is already connected"):
-            patch.setattr(_seats, "_HANDOVER_SECONDS", 0.01)
+            patch.setattr(_runner, "_HANDOVER_SECONDS", 0.01)
             link(daemon)
         assert held.qsize() == 1
     eventually(lambda: not job_status(daemon)["ranks_connected"])
@@ -137,7 +137,7 @@ def test_live_ranks_queues_cannot_be_taken_but_a_dead_ones_come_fresh(daemon, mo
 
 def test_rank_that_froze_long_ago_can_be_replaced(daemon, monkeypatch):
     frozen = get_manager_client(daemon.address, KEY).get_instruction_queues(0)
-    monkeypatch.setattr(_seats, "LEASE_SECONDS", 0)
+    monkeypatch.setattr(_runner, "LEASE_SECONDS", 0)
     assert balances(daemon)
     with pytest.raises(SchedulerError, match="lost the connection"):
         frozen.get_nowait()
@@ -145,7 +145,7 @@ def test_rank_that_froze_long_ago_can_be_replaced(daemon, monkeypatch):
 
 def test_a_regrouped_job_takes_the_seats_of_its_old_group_at_once(start_daemon, monkeypatch):
     daemon = start_daemon(world_size=4)
-    monkeypatch.setattr(_seats, "_HANDOVER_SECONDS", 0.01)
+    monkeypatch.setattr(_runner, "_HANDOVER_SECONDS", 0.01)
 
     def claim(rank, ranks, instance, epoch):
         return get_manager_client(daemon.address, KEY).claim(rank, ranks, instance, epoch)
@@ -155,7 +155,7 @@ def test_a_regrouped_job_takes_the_seats_of_its_old_group_at_once(start_daemon, 
         claim(0, 3, 8, 1)  # another engine
     for epoch, ranks in ((1, 3), (2, 5)):
         group = [claim(rank, ranks, 7, epoch) for rank in range(ranks)]
-        assert sorted(daemon.jobs.runners["default"].seats) == list(range(len(group)))
+        assert sorted(daemon.jobs.runners["default"].sessions) == list(range(len(group)))
         eventually(lambda size=ranks: job_status(daemon)["ranks_connected"] == job_status(daemon)["world_size"] == size)
     with pytest.raises(SchedulerError, match="lost the connection"):
         frozen[3].call("uploads", "qsize")
@@ -181,16 +181,16 @@ sys.stdin.read()
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as rank:
         assert rank.stdout.readline() == b"0\n"
         eventually(lambda: job_status(daemon)["ranks"][0]["state"] == ("closed" if ending == "close" else "absent"))
-        assert not daemon.jobs.runners["default"].seats
+        assert not daemon.jobs.runners["default"].sessions
 
 
 def test_a_request_for_a_report_does_not_replace_a_waiting_plan(daemon):
-    plan, profile = TaskPayload(TaskType.UPDATE_LAYOUT, data={"base_version": 0}), TaskPayload(TaskType.PROFILE)
+    plan, profile = LayoutUpdate([], 0), ShiftRequest(1, 2)
     with closing(get_manager_client(daemon.address, KEY)) as manager:
         instructions = manager.get_instruction_queues(0)
         for payload in (plan, profile, profile):
             daemon.jobs.runners["default"]._broadcast(payload)
-        assert [instructions.get(), instructions.get()] == [plan, profile] and instructions.empty()
+        assert [instructions.get(), instructions.get()] == [plan.as_task(), profile.as_task()] and instructions.empty()
 
 
 def test_rank_cannot_report_for_another_or_reach_other_objects(daemon):
@@ -206,7 +206,7 @@ def test_rank_cannot_report_for_another_or_reach_other_objects(daemon):
 def test_jobs_are_balanced_apart(daemon):
     with LinkedEngine(daemon.address, job="prefill") as prefill, LinkedEngine(daemon.address, ranks=2, job="d") as d:
         prefill.report(), d.report()
-        assert prefill.plan().data["layout"].shape[1] == RANKS and d.plan().data["layout"].shape[1] == 2
+        assert prefill.plan().layout.shape[1] == RANKS and d.plan().layout.shape[1] == 2
         assert daemon.jobs.status()["ranks_connected"] == RANKS + 2
 
 
@@ -225,7 +225,7 @@ def test_key_of_one_job_opens_no_other(start_daemon):
 
 def test_limits_are_refused_with_their_value(start_daemon, monkeypatch):
     daemon = start_daemon()
-    monkeypatch.setattr(_seats, "_HANDOVER_SECONDS", 0.01)
+    monkeypatch.setattr(_runner, "_HANDOVER_SECONDS", 0.01)
     monkeypatch.setattr("eplb.scheduler._jobs.MAX_JOBS", 1)
     with pytest.raises(SchedulerError, match="at most 1024 ranks"):
         link(daemon, ranks=5000)
@@ -273,17 +273,17 @@ def test_500_health_checks_take_no_thread_and_do_not_keep_ranks_out(start_daemon
         threads, descriptors = threading.active_count(), len(os.listdir("/dev/fd"))
         with ExitStack() as stack:
             checks = [stack.enter_context(socket.create_connection(parse_address(address))) for _ in range(500)]
-            for sock in checks[-_listener.MAX_STRANGERS :]:
+            for sock in checks[-_server.MAX_STRANGERS :]:
                 sock.send(says)
-            assert is_closed(checks[500 - _listener.MAX_STRANGERS - 1])
+            assert is_closed(checks[500 - _server.MAX_STRANGERS - 1])
             assert threading.active_count() <= threads
-            assert len(os.listdir("/dev/fd")) <= descriptors + 500 + _listener.MAX_STRANGERS + 2
+            assert len(os.listdir("/dev/fd")) <= descriptors + 500 + _server.MAX_STRANGERS + 2
             assert balances(daemon, instance=id(address))
         eventually(lambda: not daemon.server.connections)
 
 
 def test_silent_peer_is_dropped_at_the_deadline(daemon, monkeypatch):
-    monkeypatch.setattr(_listener, "HANDSHAKE_SECONDS", 0.05)
+    monkeypatch.setattr(_server, "HANDSHAKE_SECONDS", 0.05)
     with socket.create_connection(parse_address(daemon.address)) as sock:
         assert is_closed(sock)
 
@@ -315,7 +315,7 @@ def test_slow_planner_sees_the_newest_window_and_holds_up_nothing_else(daemon):
         assert runner.inbox.qsize() <= 3 * RANKS
         assert get_manager_client(daemon.address, KEY).control("status")["jobs"] and balances(daemon, job="other")
         release.set()
-        assert engine.plan().data["base_version"] == 299
+        assert engine.plan().base_version == 299
 
 
 def test_link_waits_for_a_late_scheduler_and_outlives_a_restart(start_daemon, caplog):
@@ -362,7 +362,7 @@ def test_closed_link_leaves_no_thread_and_frees_its_rank(daemon):
     earlier = set(threading.enumerate())  # of other tests in this process
     assert balances(daemon)
     eventually(lambda: not ours())
-    assert not daemon.jobs.runners["default"].seats and list(daemon.server.id_to_obj) == ["0"]
+    assert not daemon.jobs.runners["default"].sessions and list(daemon.server.id_to_obj) == ["0"]
 
 
 def test_keys_appear_in_no_log_and_no_status(start_daemon, caplog):

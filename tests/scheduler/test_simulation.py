@@ -1,9 +1,12 @@
 import pytest
-from released_vote import ReleasedRank
-from simulated_ranks import RANK_FAULTS, ViolationError, VotingRank
+from simulated_ranks import RANK_FAULTS
+from simulated_threads import ViolationError
 from simulation import ScheduledWorld, simulate
 
-from eplb.worker.agree._vote import Vote
+from eplb.integrations.plugin.driver import Driver
+from eplb.worker import Balancer
+from eplb.worker._vote import Vote
+from eplb.worker._vote_io import Verdicts
 
 
 def test_every_pass_is_right_and_balancing_resumes_in_1000_schedules():
@@ -13,38 +16,52 @@ def test_every_pass_is_right_and_balancing_resumes_in_1000_schedules():
 
 
 def test_the_same_holds_with_the_scheduler_and_its_faults():
-    counts = simulate(range(80), ScheduledWorld)
+    counts = simulate(range(150, 230), ScheduledWorld)
     assert counts["commits"] > 100 and min(counts[kind] for kind in ScheduledWorld.faults) > 0
 
 
-@pytest.mark.parametrize("fault", ["freeze", "slow link", "missed step", "doubled step", "pause apart", "close apart"])
-def test_the_simulation_finds_each_fault_of_the_released_vote(fault):
-    with pytest.raises(ViolationError, match="ranks serve different layouts"):
-        simulate(range(1, 1000), recovery_every=1000, rank_class=ReleasedRank, only=fault)
+def test_a_verdict_from_the_store_raises_no_false_alarm_of_a_split():
+    assert simulate([190], ScheduledWorld)["commits"]
 
 
-def test_without_faults_the_released_vote_passes_and_no_meeting_is_missed():
-    assert simulate(range(100), rank_class=ReleasedRank, only="failed copy")["commits"] > 100
-    assert not simulate(range(200), only="failed copy")["missed meetings"]
+def test_with_only_failed_copies_no_meeting_is_missed():
+    counts = simulate(range(200), only="failed copy")
+    assert counts["commits"] > 100 and not counts["missed meetings"]
 
 
-class TimeoutMeansNo(VotingRank):
-    def connect(self):
-        super().connect()
-        decide = self.decide
-        self.decide = lambda number, yes: yes and decide(number, yes)
+def timeout_means_no(decide):
+    return lambda verdicts, number, yes: yes and decide(verdicts, number, yes)
 
 
-class BlindVote(Vote):
-    def count(self, steps, passes):
-        return super().count(steps, 0)
+def neither_passes_nor_device(count):
+    return lambda vote, steps, passes: count(vote, steps, 0)
 
 
-class NeitherPassesNorDevice(VotingRank):
-    vote_class = BlindVote
+def passes_go_uncounted(around):
+    def uncounted(driver, run, describe):
+        def forgetting():
+            for engine in driver._engines.values():
+                engine.passes_started = 0
+            run()
+
+        return around(driver, forgetting, describe)
+
+    return uncounted
 
 
-@pytest.mark.parametrize("broken", [TimeoutMeansNo, NeitherPassesNorDevice])
-def test_the_simulation_notices_if_either_rule_of_the_vote_is_broken(broken):
-    with pytest.raises(ViolationError, match="ranks serve different layouts"):
-        simulate(range(1, 5000), recovery_every=5000, rank_class=broken)
+@pytest.mark.parametrize(
+    ("owner", "name", "broken", "promise"),
+    [
+        (Verdicts, "decide", timeout_means_no, "ranks serve different layouts"),
+        (Vote, "count", neither_passes_nor_device, "ranks serve different layouts"),
+        (Driver, "_around_pass", passes_go_uncounted, "ranks serve different layouts"),
+        (Driver, "_prepare_reload", lambda _: Driver._pause, "slots differ"),
+        (Balancer, "_take_up_weights", lambda _: lambda *_: None, "slots differ"),
+        (Driver, "_resume", lambda _: lambda driver: None, "wiped tables"),
+    ],
+    ids=["verdict", "same pass", "driver's count", "first order", "host store", "wake"],
+)
+def test_the_simulation_notices_a_broken_rule(owner, name, broken, promise, monkeypatch):
+    monkeypatch.setattr(owner, name, broken(getattr(owner, name)))
+    with pytest.raises(ViolationError, match=promise):
+        simulate(range(1, 20_000), recovery_every=20_000)

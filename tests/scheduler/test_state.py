@@ -9,7 +9,7 @@ from operator_kit import report_and_wait, status_of
 from scheduler_kit import LinkedEngine, SchedulerProcess, eventually, traffic
 
 from eplb.core import InvalidArgumentError, SchedulerError, arrivals, contiguous_layout
-from eplb.scheduler import _jobs, _keeper
+from eplb.scheduler import _jobs, _operator_state
 from eplb.wire import parse_address
 
 FIXTURE = Path(__file__).parent / "data/v1.eplb-state.json"
@@ -45,7 +45,7 @@ def test_pause_drain_and_history_outlive_a_kill(start_daemon, command, tmp_path)
     with LinkedEngine(third.address, instance=2) as restarted:
         restarted.layout = start
         restarted.report(can_drain=True)
-        assert (restarted.plan().data["layout"][:, 2] == -1).all()
+        assert (restarted.plan().layout[:, 2] == -1).all()
         assert status_of(third)["paused"] and not status_of(third)["rollbacks_left"]
 
 
@@ -66,7 +66,7 @@ def test_a_pause_outlives_eviction(start_daemon, command, monkeypatch, tmp_path,
     def visit(job):
         with LinkedEngine(daemon.address, ranks=2, job=job):
             pass
-        eventually(lambda: not daemon.jobs.runners[job].seats)
+        eventually(lambda: not daemon.jobs.runners[job].sessions)
 
     visit("prod")
     command("pause")
@@ -82,7 +82,7 @@ def test_version_1_still_opens_and_other_files_are_left_alone(start_daemon, tmp_
     shutil.copy(FIXTURE, tmp_path)
     (tmp_path / "layout.json").write_text("not ours")
     (tmp_path / ".v1.eplb-state.json.0a1b2c3d.tmp").write_text("half")
-    wishes = start_daemon(state=str(tmp_path)).jobs.runners["v1"].snapshot.wishes
+    wishes = start_daemon(state=str(tmp_path)).jobs.runners["v1"].snapshot.orders
     assert (wishes.paused, wishes.drained, wishes.instance, wishes.members) == (True, (1,), 7, (0, 1))
     assert wishes.goal.tolist() == [[[1, 0], [-1, -1]]] and wishes.history[0].tolist() == [[[0, 1], [1, 0]]]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["layout.json", FIXTURE.name]
@@ -118,7 +118,7 @@ def test_a_damaged_file_is_set_aside_with_a_warning(start_daemon, tmp_path, capl
 
 
 def test_a_newer_format_and_a_folder_in_use_are_refused(start_daemon, tmp_path, monkeypatch):
-    monkeypatch.setattr(_keeper, "_LOCK_SECONDS", 0)
+    monkeypatch.setattr(_operator_state, "_LOCK_SECONDS", 0)
     (tmp_path / FIXTURE.name).write_bytes(changed(version=2))
     with pytest.raises(SchedulerError, match="format version 2"):
         start_daemon(state=str(tmp_path))

@@ -14,15 +14,16 @@ from thread_ranks import on_ranks, wait_until
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import eplb
-from eplb.core import FormatError, rank_load
+from eplb.core import FormatError
 from eplb.formats import read_trace
+from eplb.planner import rank_load
 from eplb.scheduler import _recorder, start_scheduler
 from eplb.scheduler._job import Job
-from eplb.scheduler._loop import Presence, Upload, run_job
 from eplb.scheduler._recorder import Recorder
-from eplb.worker import attach
-from eplb.worker.record import _counting
-from eplb.worker.record._tally import sample_positions
+from eplb.scheduler._runner import Presence, Upload, run_job
+from eplb.wire import PartialReport, ShiftReport, ShiftRequest, WindowReport
+from eplb.worker import _counts, attach
+from eplb.worker._counts import sample_positions
 
 DECODE, PREFILL = rates(None, 200), rates(0, 25_000)
 
@@ -60,16 +61,16 @@ def test_rare_prefill_steps_are_seen_and_balanced_wherever_they_fall(prefill_at,
     ranks = CountingRanks(seed=len(prefill_at))
     start = ranks.live.layout
     serve_mixed(ranks, prefill_at, labelled=labelled)
-    assert ranks.state.balance_observed == pytest.approx(whole_balance(ranks.steps, start), abs=0.02)
+    assert ranks.state.group.balance_observed == pytest.approx(whole_balance(ranks.steps, start), abs=0.02)
     assert whole_balance(ranks.steps, start) < 0.6 and whole_balance(ranks.steps, ranks.live.layout) > 0.9
     if labelled:
         decode = np.delete(ranks.steps, prefill_at, 0)
-        assert ranks.state.balance_by_phase == pytest.approx(
+        assert ranks.state.group.balance_by_phase == pytest.approx(
             {"prefill": eplb.balance(PREFILL, start), "decode": eplb.balance(decode, start)}, abs=0.03
         )
-        assert ranks.state.time_by_phase["prefill"] > 0.8
+        assert ranks.state.group.time_by_phase["prefill"] > 0.8
     else:
-        assert not ranks.state.balance_by_phase
+        assert not ranks.state.group.balance_by_phase
 
 
 def test_the_ranks_of_one_step_may_be_in_different_phases_or_idle():
@@ -80,8 +81,8 @@ def test_the_ranks_of_one_step_may_be_in_different_phases_or_idle():
         if step % 21 == 5:
             loads[step // 21], phases[step // 21] = PREFILL, "prefill"
         ranks.step(loads, phases)
-    assert ranks.state.balance_observed == pytest.approx(whole_balance(ranks.steps, start), abs=0.01)
-    assert ranks.state.balance_by_phase["prefill"] == pytest.approx(eplb.balance(ranks.steps[5], start), abs=0.01)
+    assert ranks.state.group.balance_observed == pytest.approx(whole_balance(ranks.steps, start), abs=0.01)
+    assert ranks.state.group.balance_by_phase["prefill"] == pytest.approx(eplb.balance(ranks.steps[5], start), abs=0.01)
     assert eplb.balance(PREFILL, ranks.live.layout) > 0.9
 
 
@@ -96,10 +97,11 @@ def test_plans_do_not_swing_when_only_some_windows_have_a_prefill_step(seed):
     assert len(ranks.planned_at) <= 4 and max(ranks.planned_at) <= 2 * 48
 
 
-def test_large_steps_that_a_released_rank_did_not_sample_are_balanced_too():
+def test_large_steps_that_no_sample_caught_are_balanced_too():
     rig, even = Rig(), np.full_like(traffic(), 10)
-    assert rig.run(even, total=even.sum(0) + traffic().sum(0))
-    assert rig.state.balance_observed < 0.5 and eplb.balance(traffic(), rig.layout) > 0.9
+    sampled = {"samples": even, "sample_steps": np.arange(len(even))}
+    assert rig.run(np.concatenate([even, traffic().sum(0)[None]]), **sampled)
+    assert rig.state.group.balance_observed < 0.5 and eplb.balance(traffic(), rig.layout) > 0.9
 
 
 @pytest.mark.parametrize("shift_at", [64, 70, 75, 100, 115, 120, 124])
@@ -117,14 +119,14 @@ def test_a_plan_made_after_a_shift_is_not_judged_by_the_steps_before_it():
     for step in range(192):
         ranks.step(rates(None if step < 104 else 0, 2000))
     assert ranks.planned_at[0] == 112
-    assert ranks.state.track.gain_observed == pytest.approx(ranks.state.track.gain_predicted, abs=0.03)
+    assert ranks.state.group.backoff.gain_observed == pytest.approx(ranks.state.group.backoff.gain_predicted, abs=0.03)
 
 
 def test_steady_traffic_sends_one_report_a_window_even_with_prefill_steps():
     ranks = CountingRanks()
     for window in range(5):
         serve_mixed(ranks, (9 + window, 14, 47, 63))
-    assert [(report.part, report.shifted) for report in ranks.reports] == [("", False)] * 5 * RANKS
+    assert [(type(report), report.shifted) for report in ranks.reports] == [(WindowReport, False)] * 5 * RANKS
 
 
 def test_ranks_that_saw_no_shift_are_asked_for_the_same_steps():
@@ -138,7 +140,7 @@ def test_a_shift_in_small_steps_does_not_undo_the_plan_for_the_large_ones():
     ranks = CountingRanks()
     for step in range(112):
         ranks.step(PREFILL * 10 if step % 64 == 2 else rates(None if step < 80 else 6, 500))
-    assert any(report.part == "shift" for report in ranks.reports) and ranks.planned_at == [64]
+    assert any(isinstance(report, ShiftReport) for report in ranks.reports) and ranks.planned_at == [64]
 
 
 @pytest.mark.parametrize("answered", [True, False])
@@ -146,13 +148,13 @@ def test_a_window_that_ends_in_a_false_alarm_is_planned_for_or_else_the_next_is(
     rig = Rig()
     rig.run(), rig.run()
     request = rig.feed(rig.reports(traffic(hot=8), shifted=True, end=64))
-    assert request.data == {"shift": [2, 64]} and rig.state.decision.kind == "shifting"
+    assert request == ShiftRequest(2, 64) and rig.state.decision.kind == "shifting"
     reply = (
-        rig.reports(traffic(), part="shift", window=2, end=64)
+        rig.reports(traffic(), kind=ShiftReport, window=2, end=64)
         if answered
         else rig.reports(traffic(hot=8), shifted=True)
     )
-    assert eplb.balance(traffic(hot=8), rig.feed(reply).data["layout"]) > 0.9
+    assert eplb.balance(traffic(hot=8), rig.feed(reply).layout) > 0.9
 
 
 @pytest.mark.parametrize("hindrance", [None, "pause", "goal", "stopped rank", "pending plan"])
@@ -162,11 +164,11 @@ def test_a_shift_gets_no_plan_while_something_else_has_the_word(hindrance):
     if hindrance == "pause":
         rig.job.pause(rig.now)
     elif hindrance == "goal":
-        rig.state.wishes = rig.state.wishes.aiming_at(rig.layout[:, ::-1], "a goal")
+        rig.state.orders = rig.state.orders.aiming_at(rig.layout[:, ::-1], "a goal")
     elif hindrance == "stopped rank":
         rig.state.roster.fail(2, "its thread died")
     pending = 7 * (hindrance == "pending plan")
-    sent = rig.feed(rig.reports(traffic(hot=8), part="shift", end=16, pending_plan=pending))
+    sent = rig.feed(rig.reports(traffic(hot=8), kind=ShiftReport, end=16, pending_plan=pending))
     assert (bool(sent), "shifted" in rig.state.decision.reason) == (not hindrance, not hindrance)
 
 
@@ -175,8 +177,8 @@ def test_a_profile_of_one_rank_does_not_clash_with_the_others_windows():
     for step in range(64):
         ranks.step(DECODE)
         if step == 20:
-            ranks.profile(1, {})
-            assert (ranks.reports[0].part, ranks.reports[0].steps) == ("asked", 21)
+            ranks.profile(1)
+            assert (type(ranks.reports[0]), ranks.reports[0].steps) == (PartialReport, 21)
             ranks.live = ranks.live._replace(version=1)
     assert np.array_equal(ranks.state.window.total, sum(ranks.steps))
     assert not ranks.state.windows.stale_reports and not ranks.state.split
@@ -187,14 +189,24 @@ def test_a_profile_of_all_ranks_is_planned_for_at_once():
     for _ in range(3):
         ranks.step(PREFILL)
     for rank in range(RANKS):
-        ranks.profile(rank, {})
+        ranks.profile(rank)
     ranks.decide()
     assert ranks.planned_at == [3]
 
 
+def test_a_window_too_long_to_describe_step_by_step_keeps_its_tokens(monkeypatch):
+    monkeypatch.setattr(_counts, "_MOST_DESCRIBED", 32)
+    ranks = CountingRanks()
+    for _ in range(64):
+        ranks.step(PREFILL)
+    seen = ranks.state.window.traffic
+    assert len(ranks.reports[0].step_tokens) == 8 and ranks.planned_at == [64]
+    assert np.tensordot(seen.weights, seen.steps, 1) == pytest.approx(sum(ranks.steps), rel=0.05)
+
+
 def test_step_time_leaves_out_idle_gaps(monkeypatch):
     clock = [0.0]
-    monkeypatch.setattr(_counting, "time", type("Clock", (), {"perf_counter": lambda: clock[0]}))
+    monkeypatch.setattr(_counts, "time", type("Clock", (), {"perf_counter": lambda: clock[0]}))
     ranks = CountingRanks()
     for step in range(64):
         clock[0] += 0.05 + (30 if step % 2 else 0)
@@ -229,7 +241,7 @@ def test_a_step_adds_at_most_one_operation_to_the_engines_and_reads_no_value():
         {"sample_steps": np.full(8, -1)},
         {"rare_steps": np.array([1, 2, 3])},
         {"step_tokens": np.full(64, np.nan)},
-        {"part": "half"},
+        {"step_tokens": np.zeros(64)},
         {"dispatch": "far"},
     ],
     ids=lambda damage: next(iter(damage)),
@@ -263,14 +275,19 @@ def test_every_window_and_the_steps_after_the_last_are_recorded_once_before_the_
     engine, inbox, recorded = Engine(), queue.Queue(), []
     for rank in range(RANKS):
         inbox.put(Presence(rank, True, RANKS))
-    for changes in ({}, {"part": "asked", "window": 1, "end": 3}, {"window": 1, "end": 8}, {"part": "asked", "end": 5}):
+    for changes in (
+        {},
+        {"kind": PartialReport, "window": 1, "end": 3},
+        {"window": 1, "end": 8},
+        {"kind": PartialReport, "end": 5},
+    ):
         for report in engine.reports(**changes):
             inbox.put(Upload(report.rank, report))
     for rank in range(RANKS * ranks_leave):
         inbox.put(Presence(rank, False))
     inbox.put(None)
     run_job(Job(), inbox, id, id, recorded.append)
-    assert [(window.number, window.part) for window in recorded] == [(0, ""), (1, ""), (3, "asked")]
+    assert [(window.number, window.whole) for window in recorded] == [(0, True), (1, True), (3, False)]
 
 
 def test_a_last_save_that_fails_is_an_error(tmp_path):

@@ -73,6 +73,7 @@ def test_it_joins_the_ranks_of_torchrun():
 def test_no_process_and_no_file_is_left_behind(blow, tmp_path):
     command = [*EPLB, "run", "--ranks", "2", "--steps", "1000"]
     environment = {**os.environ, "TMPDIR": str(tmp_path)}
+    command = ["env", "--default-signal=INT", *command]  # a shell's background job ignores Ctrl-C
     with subprocess.Popen(
         command, cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True, start_new_session=True
     ) as run:

@@ -8,9 +8,10 @@ import pytest
 from model_configs import DEEPSEEK_V3, QWEN3_30B
 
 import eplb
-from eplb.core import Bits, contiguous_layout
-from eplb.core._config import ModelConfig
-from eplb.core._model import model_of
+from eplb.core import contiguous_layout
+from eplb.models import Bits
+from eplb.models._config import ModelConfig
+from eplb.models._model import model_of
 from eplb.sizing._batch import Choice, best_row
 from eplb.sizing._device import read_device
 from eplb.sizing._engine import ENGINES

@@ -4,8 +4,8 @@ import pytest
 from model_configs import DEEPSEEK_V3, QWEN3_30B, QWEN3_235B, write_config
 
 from eplb import EplbError
-from eplb.core import read_experts
-from eplb.core._model import ARCHITECTURES, read_model
+from eplb.models import read_experts
+from eplb.models._model import ARCHITECTURES, read_model
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from triton import compile as compile_for
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from eplb.worker.native import Router, Tally, _kernels, _triton_kernels
+from eplb.worker.native import Router, Tally, _router, _triton_kernels
 
 CPU = torch.device("cpu")
 KERNELS = ("count_and_route", "count_blocks", "divide")
@@ -43,7 +43,7 @@ def compare(device, cases):
             tally.counts.zero_()
             slots = router.route(ids, tally, *options)
             if not tally.by_slot:
-                _kernels.count(router.kernels, ids, tally, router._ones)
+                _router.count(router.kernels, ids, tally, router._ones)
             results.append(
                 (slots.dtype, slots.tolist(), tally.counts[slice(None) if tally.by_slot else slice(1, -1)].tolist())
             )

@@ -17,18 +17,18 @@ from torch import nn
 
 from eplb import EplbError
 from eplb.doctor._examine import _CHECKS, run_checks
-from eplb.doctor._patient import Place
+from eplb.doctor._fixture import Place
 from eplb.worker import (
     DynamicDispatcher,
     ExpertLoadCollector,
     ExpertParallelLayer,
+    Membership,
     TaskPayload,
     TaskType,
     attach,
     start_layout,
 )
-from eplb.worker.agree import Membership
-from eplb.worker.move._peers import start_exchange
+from eplb.worker._staging import start_exchange
 
 EXPERTS = 8
 SOURCES = pytest.mark.parametrize("source", ["host", "peer"])
@@ -155,8 +155,8 @@ def test_a_transfer_group_sends_from_device_to_device_in_line_with_the_forward_s
             model.move(1, lambda: None)
             return model.holds_its_layout()
 
-    monkeypatch.setattr("eplb.worker.move._staging.check_transfer_group", lambda *_: None)
-    monkeypatch.setattr("eplb.worker.move._staging.start_exchange", exchange)
+    monkeypatch.setattr("eplb.worker._staging.check_transfer_group", lambda *_: None)
+    monkeypatch.setattr("eplb.worker._staging.start_exchange", exchange)
     assert all(on_ranks(2, body)) and on_forward_thread and all(on_forward_thread)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from thread_ranks import Engine, on_ranks, same_sets, wait_until
 
-from eplb.worker.agree import _migration
+from eplb.worker import _migration
 
 
 def agree(histories):
@@ -46,7 +46,7 @@ def test_ranks_with_different_plans_wait_for_one_that_all_have(source):
 
 
 def test_plan_lost_on_one_rank_is_dropped_with_a_reason(monkeypatch):
-    monkeypatch.setattr(_migration, "PATIENCE", 3)
+    monkeypatch.setattr(_migration, "MOST_STEPS_STAGED", 3)
 
     def body(group):
         engine = Engine(group, layers=1)

@@ -24,9 +24,9 @@ def test_a_model_without_moe_layers_is_refused():
     ("options", "cause"),
     [
         ({"interval": 0}, "interval is 0"),
-        ({"source": "disk"}, "unknown source"),
+        ({"source": "disk"}, "expected host or peer"),
         ({"staging_bytes": 10}, "too small"),
-        ({"staging_bytes": 1e9}, "whole number"),
+        ({"staging_bytes": 1e9 + 0.5}, "whole number"),
         ({"self_test": True}, "expected a function"),
         ({"groups": 3}, "groups the 8 experts"),
         ({"interval": 5}, "the ranks differ in interval"),

@@ -3,7 +3,7 @@ from hypothesis import given, settings, strategies as st
 from thread_ranks import random_layout, same_sets
 
 from eplb.core._layout import arrivals, check_layout
-from eplb.worker.agree._commits import check_target, next_moves
+from eplb.worker._migration import check_target, next_moves
 
 
 @settings(max_examples=150)

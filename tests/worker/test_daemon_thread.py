@@ -10,7 +10,7 @@ from thread_ranks import Engine, on_ranks, wait_until
 
 from eplb import EplbError
 from eplb.scheduler import start_scheduler
-from eplb.wire._protocol import Fault
+from eplb.wire._messages import Fault, Report
 from eplb.worker import TaskPayload, TaskType, construct_expert_info_transfer_pool, expert_info_transfer_pool
 
 
@@ -71,15 +71,15 @@ def test_a_failed_daemon_thread_says_why_and_no_rank_commits():
         engine = Engine(group)
         with engine.attach() as balancer:
             if engine.rank:
-                balancer._term.migration._advance = die
+                balancer._migration._advance = die
             engine.send(engine.plan(1))
-            wait_until(lambda: balancer._term.migration._commit or engine.uploads.qsize() == 2)
+            wait_until(lambda: balancer._migration._commit or engine.uploads.qsize() == 2)
             engine.serve(10)
             assert balancer.status()["version"] == 0
             return list(engine.uploads.queue)
 
     standing, fault = on_ranks(2, body)[1]
-    assert (standing.part, standing.version) == ("standing", 0)
+    assert (type(standing), standing.version) == (Report, 0)
     assert fault == Fault(1, "its daemon thread failed: SystemExit('broken')")
 
 
@@ -104,7 +104,7 @@ def test_the_pool_door_balances_through_a_real_scheduler():
             module=layer, rank_in_group=engine.rank, device="cpu", ip=host, port=int(port), auth_key=scheduler.auth_key,
             group=group, interval=4,
         )  # fmt: skip
-        balancer = layer.dispatcher.state.lifecycle.holder()
+        balancer = layer.dispatcher.state.balancer()
         hidden, weights = torch.ones(150, 8), torch.ones(150, 1)
         for _ in range(5000):
             torch.testing.assert_close(layer(hidden, ids, weights), engine.whole[0](hidden, ids, weights))
@@ -114,7 +114,7 @@ def test_the_pool_door_balances_through_a_real_scheduler():
         thread.join(60)
         assert not thread.is_alive()
         assert not np.array_equal(engine.layout, start)
-        assert not balancer._term.link.connected
+        assert not balancer._link.connected
         assert balancer._staging._store is None
 
     with start_scheduler() as scheduler:

@@ -34,7 +34,7 @@ class Lookup(nn.Module):
 def stage(balancer, seed):
     data = {"layout": random_layout((1, 2, 5), 8, seed), "base_version": balancer.status()["version"]}
     balancer.inbox.put(TaskPayload(TaskType.UPDATE_LAYOUT, data=data))
-    wait_until(lambda: balancer._term.migration._commit is not None)
+    wait_until(lambda: balancer._migration._commit is not None)
 
 
 def test_a_captured_graph_follows_a_commit_with_no_new_memory():

@@ -7,8 +7,7 @@ from thread_ranks import HIDDEN, Engine, on_ranks, same_sets
 from torch import nn
 
 import eplb
-from eplb.worker import DynamicDispatcher, ExpertParallelLayer
-from eplb.worker.agree import Membership
+from eplb.worker import DynamicDispatcher, ExpertParallelLayer, Membership
 from eplb.worker.native import NativeEngine
 
 

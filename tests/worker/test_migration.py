@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from eplb.core import TransferError
-from eplb.worker.agree import Migration
-from eplb.worker.agree._commits import next_moves
-from eplb.worker.agree._migration import PATIENCE, Readiness
+from eplb.worker import Migration
+from eplb.worker._migration import MOST_STEPS_STAGED, Readiness, next_moves
 
 START = np.arange(8).reshape(1, 2, 4).repeat(3, 0)
 SWAPPED = START[:, ::-1]
@@ -105,7 +104,7 @@ def test_a_copy_that_fails_half_way_is_remembered():
     mover.failing = {"apply"}
     with pytest.raises(TransferError):
         win(migration)
-    assert not migration.intact and migration.live.version == 0
+    assert not migration._health.may_serve and migration.live.version == 0
 
 
 @pytest.mark.parametrize(("hosts", "experts"), [(None, 1), ([0, 0], 2)])
@@ -119,7 +118,7 @@ def test_a_tight_limit_moves_the_fewest_experts_and_rests_for_their_bytes(hosts,
 
 def test_a_plan_is_dropped_after_exactly_its_patience():
     migration, _ = staged()
-    for _ in range(PATIENCE):
+    for _ in range(MOST_STEPS_STAGED):
         migration.advance()
         assert migration.offer(0)[0]
         migration.note_waiting()

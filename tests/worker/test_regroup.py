@@ -10,7 +10,7 @@ from slot_engine import SlotEngine
 from thread_ranks import Engine, make_group, on_ranks, random_layout, same_sets
 
 from eplb.core import EplbError, LayoutError, check_layout, replica_counts
-from eplb.worker.agree import plan_refill
+from eplb.worker._regroup import plan_refill
 
 
 @settings(max_examples=40)
@@ -51,7 +51,7 @@ def test_survivors_go_on_and_a_replacement_is_filled(mode, lost):
         engine.send(engine.plan(1))
         engine.serve_until(1)
         engine.send(engine.plan(2))  # a regroup may find a vote open
-        before, identity = engine.layout, balancer._term.identity
+        before, identity = engine.layout, balancer._identity
         if engine.rank == lost:
             balancer.close()
             left.wait(60)
@@ -69,9 +69,9 @@ def test_survivors_go_on_and_a_replacement_is_filled(mode, lost):
             assert balancer.status()["experts_moved"] - moved == (engine.layout != kept)[:, rank].sum()
             left.set()
             balancer.regroup(make_group(larger, rank, 3))
-            assert balancer._term.identity.member == identity.member
+            assert balancer._identity.member == identity.member
         with balancer:
-            assert balancer._term.identity[:5] == (balancer.status()["rank"], identity.instance, 1, 1, 2)
+            assert balancer._identity[:5] == (balancer.status()["rank"], identity.instance, 1, 1, 2)
             with balancer.paused():  # refused if any rank is unsure of its slots
                 pass
             engine.serve(2)
@@ -137,13 +137,13 @@ def test_empty_slots_are_refused_for_an_engine_that_cannot_drain():
     on_ranks(2, body)
 
 
-def test_rearrange_puts_every_expert_into_the_slot_that_is_asked_for():
+def test_preparing_a_reload_puts_every_expert_into_the_slot_that_is_asked_for():
     def body(group):
         engine, wanted = SlotEngine(group), random_layout((2, 2, 4), 6, 1)
         with engine.attach() as balancer:
             with balancer.paused():
-                balancer.rearrange(wanted)
-                balancer.rearrange(wanted)
+                balancer.prepare_reload(wanted)
+                balancer.prepare_reload(wanted)
             engine.check()
             assert np.array_equal(engine.table, wanted)
             assert balancer.status()["version"] == 1

@@ -12,9 +12,17 @@ from thread_ranks import Engine, on_ranks, wait_until
 from torch import nn
 
 from eplb import EplbError
-from eplb.worker import Device, DynamicDispatcher, ExpertLoadCollector
-from eplb.worker.agree import Membership, Migration
-from eplb.worker.move import RowFormat, _room, _staging, _store, make_staging
+from eplb.worker import (
+    Device,
+    DynamicDispatcher,
+    ExpertLoadCollector,
+    Membership,
+    Migration,
+    RowFormat,
+    _host_store,
+    _staging,
+    make_staging,
+)
 from eplb.worker.native import NativeEngine
 
 SOURCES = pytest.mark.parametrize("source", ["host", "peer"])
@@ -81,7 +89,7 @@ def test_any_dtype_and_stride_moves_bit_for_bit_with_its_scales(source):
 @SOURCES
 def test_ranks_on_several_hosts_get_experts_that_their_host_never_held(source, monkeypatch):
     host = threading.local()
-    monkeypatch.setattr(_store, "host_name", lambda: host.name)
+    monkeypatch.setattr(_host_store, "host_name", lambda: host.name)
 
     def body(group):
         host.name = "aab"[group.rank()]
@@ -199,10 +207,9 @@ def test_a_store_that_all_ranks_keep_still_has_the_experts_of_a_rank_that_is_gon
 
 
 def test_stores_of_ranks_in_separate_containers_add_up_against_their_machine(monkeypatch):
-    for module in (_store, _room):
-        monkeypatch.setattr(module, "host_name", lambda: str(threading.get_ident()))
-    [size, _] = on_ranks(2, lambda group: len(staging_of(Engine(group))._store._memory))
-    monkeypatch.setattr(_room.psutil, "virtual_memory", lambda: SimpleNamespace(available=1.5 * size))
+    monkeypatch.setattr(_host_store, "host_name", lambda: str(threading.get_ident()))
+    [size, _] = on_ranks(2, lambda group: sum(map(torch.numel, staging_of(Engine(group))._store.rows)))
+    monkeypatch.setattr(_host_store.psutil, "virtual_memory", lambda: SimpleNamespace(available=1.5 * size))
     with pytest.raises(EplbError, match="in this machine"):
         on_ranks(2, lambda group: staging_of(Engine(group)))
 
@@ -221,9 +228,9 @@ def test_a_cgroup_has_room_for_its_limit_less_its_usage_but_for_page_cache(
     (tmp_path / "own").write_text(own)
     for name, text in {limit: "1000", usage: "900", "memory.stat": f"anon 600\n{cache} 300"}.items():
         (tmp_path / folder / name).write_text(text)
-    monkeypatch.setattr(_room, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(_room, "_OWN_CGROUP", tmp_path / "own")
-    assert [bool(_room.lack_of_room(size, Membership(None, 60))) for size in (400, 401)] == [False, True]
+    monkeypatch.setattr(_host_store, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(_host_store, "_OWN_CGROUP", tmp_path / "own")
+    assert [bool(_host_store.lack_of_room(size, Membership(None, 60))) for size in (400, 401)] == [False, True]
 
 
 def test_transfers_between_ranks_start_only_on_the_forward_thread(monkeypatch):
@@ -245,11 +252,11 @@ def test_a_hosts_ranks_share_one_store_that_has_no_name():
     def body(group):
         engine = Engine(group)
         with engine.attach() as balancer:
-            row = balancer._staging._store.row(0, 0)
+            row = balancer._staging._store.rows[0][0]
             if engine.rank:
                 row[0] = 123
             engine.meet()
-            mapping = f"{balancer._staging._store._memory.data_ptr():x}-"
+            mapping = f"{balancer._staging._store.rows[0].data_ptr():x}-"
             [line] = [line for line in Path("/proc/self/maps").read_text().splitlines() if line.startswith(mapping)]
             assert line.endswith("/memfd:eplb-store (deleted)")
             return row[0].item()

@@ -15,15 +15,14 @@ from vote_faults import ENGINES, MISUSES, OwnCommunication, migrating, misuse
 
 from eplb.core import EplbError, LayoutError
 from eplb.serving import RankProcesses
-from eplb.worker import TaskPayload, TaskType
-from eplb.worker._daemon import RECONNECTED
-from eplb.worker.agree import _vote
-from eplb.worker.agree._orders import MEET
+from eplb.worker import TaskPayload, TaskType, _vote
+from eplb.worker._daemon import Signal
+from eplb.worker._vote import MEET
 
 
 @pytest.fixture(autouse=True)
 def short_patience(monkeypatch):
-    monkeypatch.setattr(_vote, "LEAST_PATIENCE", 0.05)
+    monkeypatch.setattr(_vote, "LEAST_WAIT_SECONDS", 0.05)
 
 
 @pytest.mark.parametrize("kind", ["own", "a2a"])
@@ -52,14 +51,14 @@ def test_a_rank_that_never_steps_stalls_the_others_once_and_is_named(caplog):
         engine = OwnCommunication(group)
         with engine.attach() as balancer:
             send(balancer, random_layout((2, 2, 4), 6, 1))
-            wait_until(lambda: balancer._term.voter._vote.order.call == MEET)
+            wait_until(lambda: balancer._voter._vote.order.call == MEET)
             for _ in range(30):
                 engine()
                 if not engine.rank:
                     balancer.step()
             assert balancer.status()["version"] == 0
             wait_until(lambda: "did not come" in caplog.text)
-            return balancer._term.voter._vote._failures
+            return balancer._voter._vote._failures
 
     assert on_ranks(2, body) == [1, 1]
     assert "rank 1 did not come in time" in caplog.text
@@ -77,7 +76,7 @@ def test_a_rank_that_cannot_learn_the_verdict_raises_until_all_reload():
     def body(group):
         engine = SlotEngine(group)
         with engine.attach() as balancer:
-            decide, balancer._term.voter.decide = balancer._term.voter.decide, no_store
+            decide, balancer._voter.decide = balancer._voter.decide, no_store
             send(balancer, random_layout((2, 2, 4), 6, 1))
             with pytest.raises(LayoutError, match="no store"):
                 while True:
@@ -87,13 +86,13 @@ def test_a_rank_that_cannot_learn_the_verdict_raises_until_all_reload():
             with pytest.raises(LayoutError, match="must not serve"):
                 balancer.step()
             assert balancer.status()["state"] == "stopped"
-            balancer._term.voter.decide = decide
+            balancer._voter.decide = decide
             balancer.pause()
             balancer.resume(engine.start_layout)
             engine.move_to(random_layout((2, 2, 4), 6, 2))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_vote, "LEAST_PATIENCE", 0.5)
+        patch.setattr(_vote, "LEAST_WAIT_SECONDS", 0.5)
         on_ranks(2, body)
 
 
@@ -101,7 +100,7 @@ def test_an_error_in_step_away_from_a_meeting_leaves_the_rank_serving():
     def body(group):
         engine = SlotEngine(group)
         with engine.attach() as balancer:
-            with mock.patch.object(balancer._term, "vote", side_effect=MemoryError), pytest.raises(MemoryError):
+            with mock.patch.object(balancer._voter, "step", side_effect=MemoryError), pytest.raises(MemoryError):
                 balancer.step()
             balancer.step()
             assert balancer.status()["state"] == "running"
@@ -134,7 +133,7 @@ def test_a_reload_on_one_rank_alone_raises_and_holds_moves_until_a_joint_one():
                 membership.timeout = 60
                 assert "nothing moves" in balancer.status()["last_error"]
             with migrating(engine, 1, opened=False):
-                wait_until(lambda: balancer._term.migration.staged)
+                wait_until(lambda: balancer._migration.staged)
                 for _ in range(10):
                     engine()
                     balancer.step()
@@ -149,10 +148,10 @@ def test_a_broken_link_is_made_again_and_a_stranger_gets_none():
     def body(group):
         engine = OwnCommunication(group)
         with engine.attach() as balancer:
-            tree = balancer._term.voter._tree
+            tree = balancer._voter._tree
             with migrating(engine, 1):
                 if engine.rank:
-                    with socket.create_connection(tuple(tree._door[:2]), 60) as stranger:
+                    with socket.create_connection(tuple(tree._parent_address[:2]), 60) as stranger:
                         stranger.sendall(bytes(64) + (1).to_bytes(8, "little"))
                         assert stranger.recv(1) == b""
                     tree._links[0].shutdown(socket.SHUT_RDWR)
@@ -187,7 +186,7 @@ def test_a_limit_on_bytes_ends_with_its_scheduler():
                 engine.serve(1)
             engine.serve(5)
             assert (balancer.status()["version"], balancer.status()["plan_pending"]) == (1, True)
-            balancer.inbox.put(RECONNECTED)
+            balancer.inbox.put(Signal.RECONNECTED)
             wait_until(lambda: not balancer.status()["plan_pending"])
             engine.send(engine.plan(2))
             engine.serve_until(1)

@@ -9,9 +9,9 @@ import pytest
 import torch.distributed as dist
 
 from eplb.core import LayoutError
-from eplb.worker.agree import Migration, _vote
-from eplb.worker.agree._orders import ASK, HALT, IDLE, MEET, Ballot, Order, children_of, merge, next_order, parent_of
-from eplb.worker.agree._verdicts import Verdicts
+from eplb.worker import Migration, _vote
+from eplb.worker._vote import ASK, HALT, IDLE, MEET, Ballot, Order, children_of, merge, next_order, parent_of
+from eplb.worker._vote_io import Verdicts
 
 
 def test_a_verdict_is_written_once():
@@ -52,7 +52,7 @@ class Wire:
         mover = SimpleNamespace(capacity=1, expert_bytes=1, hosts=None, stage=id, apply=id)
         self.migrations = [Migration(start, ranks, rank, mover, lambda: None) for rank in range(ranks)]
         self.votes = [
-            _vote.Vote(rank, ranks, migration, self.surroundings(rank), census_every=32, timeout=120)
+            _vote.Vote(rank, ranks, migration, self.surroundings(rank), sync_every=32, timeout=120)
             for rank, migration in enumerate(self.migrations)
         ]
         for migration, vote in zip(self.migrations, self.votes, strict=True):
@@ -104,12 +104,12 @@ def test_a_commit_takes_one_step_and_waits_for_a_logarithmic_chain_of_messages(r
 class Root:
     """Rank 0 of two, with a commit staged. The test speaks for the other rank, and sets the clock."""
 
-    def __init__(self, passes, census_every=1000, timeout=120):
+    def __init__(self, passes, sync_every=1000, timeout=120):
         self.time, self.misses, self.steps, self.counts_passes = 0.0, [], 0, passes
         around = SimpleNamespace(now=lambda: self.time, send=lambda *_: None, decide=lambda number, yes: yes)
         around.wait_for_device, around.missed = float, lambda *miss: self.misses.append(miss)
         self.migration = Wire(2).migrations[0]
-        self.vote = _vote.Vote(0, 2, self.migration, around, census_every=census_every, timeout=timeout)
+        self.vote = _vote.Vote(0, 2, self.migration, around, sync_every=sync_every, timeout=timeout)
         self.commit = self.migration.offer(0)
         self.longest_wait = min(8, timeout / 2)
         self.vote.refresh()
@@ -168,12 +168,12 @@ def test_after_a_commit_the_wait_shrinks_slowly_and_allows_for_twice_the_last(wa
     root.time += waited
     root.answer(*root.commit, passes=root.steps)
     run_until_it_waits(needs)
-    assert root.migration.live.version == 1 and root.vote._patience == pytest.approx(patience)
+    assert root.migration.live.version == 1 and root.vote._wait_seconds == pytest.approx(patience)
 
 
-def test_without_a_plan_the_ranks_compare_their_steps_at_every_census():
-    root = Root(True, census_every=3)
-    root.migration.stop()
+def test_without_a_plan_the_ranks_compare_their_steps_at_every_sync():
+    root = Root(True, sync_every=3)
+    root.migration._health.stop("closed", failed=False)
     root.migration.advance()
     rounds = []
     for _ in range(9):
@@ -191,7 +191,7 @@ class Leaf:
         around = SimpleNamespace(now=float, send=lambda _, ballot: self.sent.append(ballot), missed=lambda *_: None)
         around.decide = lambda *question: self.asked.append(question) or stored
         self.migration = Wire(2).migrations[1]
-        self.vote = _vote.Vote(1, 2, self.migration, around, census_every=1000, timeout=120)
+        self.vote = _vote.Vote(1, 2, self.migration, around, sync_every=1000, timeout=120)
         self.commit = self.migration.offer(0)
 
     def come_to_a_meeting(self):

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from eplb.core import InvalidArgumentError
-from eplb.worker._device import device_api, resolve_device
-from eplb.worker.native import _kernels
-from eplb.worker.native._call import Tally
-from eplb.worker.native._routing import prepared_ones
+
+from .._device import device_api, resolve_device
+from ._router import choose_kernels, count
+from ._tables import Tally, prepared_ones
 
 _TIMINGS_KEPT = 16
 _LAYERS_PER_BLOCK = 128
@@ -49,7 +49,7 @@ class LayerCounters:
             block.used += 1
             self.bins = block.bins[self.row].zero_()
             self.counts = self.bins[1:-1]
-        self.ones, self.kernels = prepared_ones(place), _kernels.choose_kernels(place)
+        self.ones, self.kernels = prepared_ones(place), choose_kernels(place)
         self._api = device_api(self.counts.device)
         self.timings: deque[tuple[int, Any, Any]] = deque(maxlen=_TIMINGS_KEPT)
 
@@ -69,9 +69,9 @@ class LayerCounters:
         """Rows and seconds of the timed blocks that have finished since the last call."""
         rows, seconds = 0, 0.0
         while self.timings:
-            count, began, ended = self.timings.popleft()
+            timed, began, ended = self.timings.popleft()
             if not self._api or ended.query():
-                rows += count
+                rows += timed
                 seconds += began.elapsed_time(ended) / 1e3 if self._api else ended - began
         return rows, seconds
 
@@ -103,7 +103,7 @@ class ExpertLoadCollector:
         one integer on the device, of shape `[]`: the number of leading tokens that are real.
         """
         state = self.state
-        _kernels.count(state.kernels, expert_ids, state.tally(valid), state.ones)
+        count(state.kernels, expert_ids, state.tally(valid), state.ones)
 
     @contextmanager
     def timed(self, rows: int) -> Iterator[None]:

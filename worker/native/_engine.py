@@ -1,5 +1,6 @@
 """A model whose MoE layers have eplb's own dispatcher and collector, as an engine."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,13 +9,14 @@ import torch
 from torch import nn
 
 from eplb.core import InvalidArgumentError, TransferError
-from eplb.worker._engine import Engine, Weights
-from eplb.worker._lifecycle import Lifecycle
-from eplb.worker.agree import Membership, rank_and_size
-from eplb.worker.native._collector import ExpertLoadCollector, counter_runs
-from eplb.worker.native._dispatcher import DynamicDispatcher
-from eplb.worker.native._layer import ExpertParallelLayer
-from eplb.worker.native._wake import agreed_wake_cost, measure_wake_cost, time_experts
+
+from .._balancer import Balancer
+from .._engine import Engine, Weights
+from .._membership import Membership, rank_and_size
+from ._collector import ExpertLoadCollector, counter_runs
+from ._dispatcher import DynamicDispatcher
+from ._layer import ExpertParallelLayer
+from ._wake import agreed_wake_cost, measure_wake_cost, time_experts
 
 
 def moe_layers(module: nn.Module) -> dict[str, Any]:
@@ -44,7 +46,7 @@ def _check_layers(layers: dict[str, Any], rank: int, ranks: int) -> None:
         if not isinstance(dispatcher, DynamicDispatcher) or not isinstance(collector, ExpertLoadCollector):
             raise InvalidArgumentError(f"layer {name!r} needs eplb's DynamicDispatcher and ExpertLoadCollector.")
         state, counts = dispatcher.state, collector.state.counts
-        if state.lifecycle is not None and not state.lifecycle.retire():
+        if (balancer := state.balancer()) and not balancer.health.closed:
             raise InvalidArgumentError(f"layer {name!r} is already attached. Close its balancer first.")
         if seen & {id(dispatcher), id(collector)}:
             raise InvalidArgumentError(f"layer {name!r} shares its dispatcher or collector. Give each layer its own.")
@@ -68,7 +70,7 @@ def _check_layers(layers: dict[str, Any], rank: int, ranks: int) -> None:
 
 
 class NativeEngine(Engine):
-    can_drain = True
+    can_drain, replica_rule = True, "warn"
 
     def __init__(self, model: nn.Module, rank: int, ranks: int) -> None:
         self._layers = moe_layers(model)
@@ -132,10 +134,10 @@ class NativeEngine(Engine):
             raise InvalidArgumentError(f"the layout fills more than the {width} slots that layer {layer} has.")
         return np.array(layout[layer, :, :width], np.int64, order="C")
 
-    def belong_to(self, lifecycle: Lifecycle) -> None:
-        """From now on a reload or another attach asks `lifecycle` first."""
+    def on_attach(self, balancer: Balancer) -> None:
+        """From now on a reload or another attach asks its health first."""
         for slots in self._slots:
-            slots.lifecycle = lifecycle
+            slots.balancer = weakref.ref(balancer)
 
     def weights(self, layer: int) -> Weights:
         return self._slots[layer].weights
@@ -163,7 +165,7 @@ class NativeEngine(Engine):
     def restore(self) -> None:
         self._slots[0].router.restore()  # all layers share those buffers
 
-    def layer_outputs(self, probe: Callable[[], object]) -> dict[str, torch.Tensor]:
+    def self_test_outputs(self, probe: Callable[[], object]) -> dict[str, torch.Tensor]:
         """Each MoE layer's first output while `probe` runs, in the order of the calls."""
         outputs: dict[str, torch.Tensor] = {}
 
@@ -182,4 +184,4 @@ class NativeEngine(Engine):
                 hook.remove()
         if missed := [name for name in self._layers if name not in outputs]:
             raise TransferError(f"the self-test's function never called the layer {missed[0]!r}. Run the whole model.")
-        return outputs
+        return {f"layer {name!r}": output for name, output in outputs.items()}

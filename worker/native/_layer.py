@@ -10,9 +10,10 @@ import torch.distributed as dist
 from torch import nn
 
 from eplb.core import InvalidArgumentError, LayoutError, check_choice
-from eplb.worker.agree import rank_and_size
-from eplb.worker.native._collector import ExpertLoadCollector
-from eplb.worker.native._dispatcher import DynamicDispatcher
+
+from .._membership import rank_and_size
+from ._collector import ExpertLoadCollector
+from ._dispatcher import DynamicDispatcher
 
 DISPATCHES = ("split", "static")
 

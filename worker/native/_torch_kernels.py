@@ -6,9 +6,7 @@ float32, and lookups use `take` or `index_select`, since `gather` would copy an 
 
 import torch
 
-from eplb.worker.native._call import TableShape, Tally
-from eplb.worker.native._pairing import SPREAD, LevelTables
-from eplb.worker.native._routing import LANE_PERIOD
+from ._tables import LANE_PERIOD, SPREAD, LevelTables, TableShape, Tally
 
 
 def _counted(ids: torch.Tensor, tally: Tally) -> torch.Tensor | None:

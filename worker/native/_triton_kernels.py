@@ -9,10 +9,9 @@ import torch
 import triton
 import triton.language as tl
 
-from eplb.worker.native import _pairing, _routing
-from eplb.worker.native._call import TableShape, Tally
+from ._tables import LANE_STEP, ROUNDS, SPREAD, TableShape, Tally
 
-_STEP, _ROUNDS, _SPREAD = (tl.constexpr(n) for n in (_routing.LANE_STEP, _pairing.ROUNDS, _pairing.SPREAD))
+_STEP, _ROUNDS, _SPREAD = (tl.constexpr(n) for n in (LANE_STEP, ROUNDS, SPREAD))
 _STATIC_BLOCK = 256
 _LEVEL_BLOCK = 128  # a block compares each of its rows with every other
 _BLOCKS_AT_ONCE = 16

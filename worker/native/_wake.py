@@ -7,10 +7,10 @@ from statistics import median_low
 
 import torch
 
-from eplb.worker._device import device_api
-from eplb.worker.agree import Membership
-from eplb.worker.native._layer import ExpertParallelLayer
-from eplb.worker.native._pairing import MAX_WAKE_COST
+from .._device import device_api
+from .._membership import Membership
+from ._layer import ExpertParallelLayer
+from ._tables import MAX_WAKE_COST
 
 _REPEATS = 5
 _MOST_LAYERS = 8  # timed in turn, so that their weights have left the caches, as in a pass

@@ -1,14 +1,6 @@
-"""What the engines' plug-ins share. `runtime` is a package of its own, since it loads torch."""
+"""What the engines' plug-ins share. `driver` and `tables` are imported by name, since they load torch."""
 
-from eplb.integrations.plugin._interface import (
-    PLANNER,
-    RUNTIME,
-    check_parameters,
-    engine_interface,
-    hook,
-    log_through,
-    plugin_form,
-)
+from eplb.integrations.plugin._interface import PLANNER, Releases, check_parameters, hook, log_through, plugin_form
 from eplb.integrations.plugin._policy import Policy
 
-__all__ = ["PLANNER", "RUNTIME", "Policy", "check_parameters", "engine_interface", "hook", "log_through", "plugin_form"]
+__all__ = ["PLANNER", "Policy", "Releases", "check_parameters", "hook", "log_through", "plugin_form"]

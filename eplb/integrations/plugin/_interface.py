@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
-from typing import Any
+from typing import Any, NamedTuple
 
 from eplb.core import EplbError
 
@@ -23,17 +23,23 @@ def plugin_form() -> str | None:
     return None
 
 
-@contextmanager
-def engine_interface(engine: str, tested: str) -> Iterator[None]:
-    """Turn whatever goes wrong while we look into the engine into one clear error."""
-    try:
-        yield
-    except (ImportError, AttributeError, KeyError, TypeError) as error:
-        raise EplbError(
-            f"the eplb plug-in does not fit this {engine}: its interface is missing or has changed "
-            f"({type(error).__name__}: {error}). The plug-in was written for {engine} {tested}. "
-            "Upgrade eplb, or unset EPLB_PLUGIN to use the engine's own balancer."
-        ) from error
+class Releases(NamedTuple):
+    """An engine, and the releases that its plug-in was tested on."""
+
+    name: str
+    tested: tuple[str, ...]
+
+    @contextmanager
+    def looking_inside(self) -> Iterator[None]:
+        """Turn whatever goes wrong while we look into the engine into one clear error."""
+        try:
+            yield
+        except (ImportError, AttributeError, KeyError, TypeError) as error:
+            raise EplbError(
+                f"the eplb plug-in does not fit this {self.name}: its interface is missing or has changed "
+                f"({type(error).__name__}: {error}). It was tested on {self.name} {' and '.join(self.tested)}. "
+                "Upgrade eplb, or unset EPLB_PLUGIN to use the engine's own balancer."
+            ) from error
 
 
 def check_parameters(function: Any, *expected: str) -> None:

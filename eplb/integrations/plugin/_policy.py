@@ -1,15 +1,22 @@
 """The planner as an engine's policy. Every rank runs it alone, so it is a pure function of its arguments."""
 
 import logging
-import math
-import os
 from typing import Any
 
 import numpy as np
 
-from eplb.core import InvalidArgumentError, check_choice
+from eplb.core import InvalidArgumentError
+from eplb.core.options import OptionSet, number, option
 
-_LIMITS = {"max_moves": int, "max_moves_per_rank": int, "min_gain": float, "move_cost": float}
+
+class _Limits(OptionSet):
+    """Keywords of the planner, whose defaults stand where none is given."""
+
+    max_moves: int | None = number(None, 0)
+    max_moves_per_rank: int | None = number(None, 0)
+    min_gain: float | None = number(None, 0, whole=False)
+    move_cost: float | None = number(None, 0, whole=False)
+    group_locality: bool | None = option(None, "1 or 0")
 
 
 class Policy:
@@ -19,7 +26,7 @@ class Policy:
         """Light, since most of an engine's processes never plan. `role` is what the log calls the policy."""
         # Engines show only the loggers under their own name.
         self.log = logging.getLogger(f"{engine}.eplb_plugin")
-        self.limits, self._role = _read_limits(), role
+        self.limits, self._role = _Limits.from_environment("EPLB_PLUGIN_").given, role
 
     def start(self, used: bool) -> None:
         """In a process that will plan: compile now, at start-up, rather than in the middle of serving."""
@@ -72,21 +79,3 @@ def _fit(live: np.ndarray, layers: int, ranks: int, slots: int) -> np.ndarray | 
     current = np.full((layers, ranks * slots), -1)
     current[:, : live.shape[1]] = live[:, : ranks * slots]
     return current.reshape(layers, ranks, slots)
-
-
-def _read_limits() -> dict[str, Any]:
-    limits = {}
-    for name, kind in _LIMITS.items():
-        variable = f"EPLB_PLUGIN_{name.upper()}"
-        if text := os.environ.get(variable):
-            try:
-                limits[name] = kind(text)
-            except ValueError:
-                limits[name] = math.nan
-            if not 0 <= limits[name] < math.inf:
-                whole = "whole " if kind is int else ""
-                raise InvalidArgumentError(f"{variable} is {text!r}. Set it to a {whole}number, zero or more.")
-    if text := os.environ.get("EPLB_PLUGIN_GROUP_LOCALITY"):
-        check_choice("EPLB_PLUGIN_GROUP_LOCALITY", text, ("0", "1"))
-        limits["group_locality"] = text == "1"
-    return limits

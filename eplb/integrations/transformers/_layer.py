@@ -81,9 +81,7 @@ class ParallelExperts(ExpertParallelLayer):
 
     def balancer(self) -> Balancer | None:
         """The one that this layer was last attached to."""
-        lifecycle = self.dispatcher.state.lifecycle
-        holder = lifecycle and lifecycle.holder()
-        return holder if isinstance(holder, Balancer) else None
+        return self.dispatcher.state.balancer()
 
     def from_all_ranks(self, values: list[int]) -> list[list[int]]:
         return self._gather(torch.tensor([values], device=self.device)).tolist()  # host sync

@@ -4,19 +4,25 @@ Before every pass the ranks meet and say what they are doing. A rank that has no
 pass, since it holds experts that the others need.
 """
 
+import copy
 import enum
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial, update_wrapper
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from eplb.core import InvalidArgumentError
+from eplb.integrations.transformers._checkpoint import import_transformers
 from eplb.integrations.transformers._layer import ParallelExperts, RunningPass
 from eplb.worker import Balancer, device_api
+
+# A request that finds all ranks idle waits this long at most, until the others come to the next meeting.
+_POLL_SECONDS = 0.02
 
 
 class Doing(enum.IntEnum):
@@ -124,7 +130,7 @@ class Lockstep:
     def _meet(self, doing: Doing, prefills: bool) -> Doing:
         self._step()
         balancer = self._layer.balancer()
-        balancing = balancer is not None and not balancer.lifecycle.closed
+        balancing = balancer is not None and not balancer.health.closed
         answers = self._layer.from_all_ranks([doing, balancing, prefills, self._model_id])
         doings, balancings, prefilling, models = zip(*answers, strict=True)
         if len(set(models)) > 1:
@@ -145,3 +151,68 @@ class Lockstep:
         owed, self._owed = self._owed, None
         if owed and owed.balancer.status()["steps"] == owed.steps_before:
             owed.balancer.step(count=owed.counted, phase=owed.phase)
+
+
+class _ServingWait(threading.Event):
+    """The event on which a manager without requests sleeps. It computes for the other ranks instead."""
+
+    def __init__(self, lockstep: Lockstep) -> None:
+        super().__init__()
+        self._lockstep = lockstep
+
+    def wait(self, timeout: float | None = None) -> bool:
+        return self._lockstep.idle(Doing.WAITING) >= Doing.GENERATING or super().wait(_POLL_SECONDS)
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any], *first: Any) -> None:
+    """On the instance only, so that the model keeps its class and other models are left alone."""
+    original = getattr(owner, name)
+    setattr(owner, name, update_wrapper(partial(wrapper, original, *first), original))
+
+
+def _together(original: Callable[..., Any], lockstep: Lockstep, counted: bool, /, *args: Any, **kwargs: Any) -> Any:
+    with lockstep.generating(counted):
+        return original(*args, **kwargs)
+
+
+def _without_graphs(config: Any) -> Any:
+    wanted = config.use_cuda_graph
+    if any(wanted) if isinstance(wanted, tuple) else wanted:
+        raise InvalidArgumentError(
+            "an expert-parallel model sends messages that vary in size, so no graph can hold it. "
+            "Leave use_cuda_graph unset."
+        )
+    config = copy.copy(config)
+    config.use_cuda_graph = False
+    return config
+
+
+def _manager(
+    original: Callable[..., Any],
+    lockstep: Lockstep,
+    /,
+    generation_config: Any = None,
+    continuous_batching_config: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    config = (
+        continuous_batching_config
+        or getattr(generation_config, "continuous_batching_config", None)
+        or import_transformers().ContinuousBatchingConfig()
+    )
+    manager = original(generation_config, _without_graphs(config), *args, **kwargs)
+    if not isinstance(manager._wake_up_loop, _ServingWait):  # noqa: SLF001  a kept manager comes back
+        manager._wake_up_loop = _ServingWait(lockstep)  # noqa: SLF001
+        _wrap(manager, "_run_generation_loop", _together, lockstep, True)
+        for making_dummy_passes in ("warmup", "_get_batch_processor"):
+            _wrap(manager, making_dummy_passes, _together, lockstep, False)
+    return manager
+
+
+def generate_in_lockstep(model: Any, lockstep: Lockstep) -> None:
+    for name in ("generate", "generate_batch"):
+        if hasattr(model, name):
+            _wrap(model, name, _together, lockstep, True)
+    if hasattr(model, "init_continuous_batching"):
+        _wrap(model, "init_continuous_batching", _manager, lockstep)

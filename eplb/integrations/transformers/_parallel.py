@@ -1,21 +1,50 @@
-"""Expert parallelism for transformers' MoE models."""
+"""Expert parallelism for transformers' MoE models, also across the processes that torchrun started."""
 
+import atexit
+import os
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
-from eplb.core import check_choice
+from eplb.cluster import group_options
+from eplb.core import InvalidArgumentError, check_choice
 from eplb.integrations.transformers._checkpoint import OwnRows, import_transformers, load_own_experts
 from eplb.integrations.transformers._experts import cut, expert_counts, untie, use_common_interface, weighs_inputs
-from eplb.integrations.transformers._generate import generate_in_lockstep
 from eplb.integrations.transformers._layer import ParallelExperts, RunningPass
-from eplb.integrations.transformers._lockstep import Lockstep
-from eplb.integrations.transformers._world import join_world
+from eplb.integrations.transformers._lockstep import Lockstep, generate_in_lockstep
 from eplb.wire import MODES
-from eplb.worker import DynamicDispatcher, start_layout
-from eplb.worker.agree import rank_and_size
+from eplb.worker import BACKENDS, DynamicDispatcher, device_api, rank_and_size, resolve_device, start_layout
 from eplb.worker.native import DISPATCHES
+
+
+def join_world(group: Any, device: str | torch.device) -> torch.device:
+    """Start the process group if a launcher made several ranks and nobody has yet. Returns this rank's device.
+
+    Without one, each process would be rank 0 of 1 and hold every expert.
+    """
+    ranks = os.environ.get("WORLD_SIZE", "1")
+    if group is not None or dist.is_initialized() or ranks in ("", "0", "1"):
+        return resolve_device(device)
+    if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
+        raise InvalidArgumentError(
+            f"WORLD_SIZE is {ranks}, but there is no process group, and without {' and '.join(missing)} none can be "
+            "started. Use torchrun, call torch.distributed.init_process_group first, or unset WORLD_SIZE."
+        )
+    bare = str(device) in BACKENDS
+    own = resolve_device(f"{device}:{os.environ.get('LOCAL_RANK', 0)}" if bare else device)
+    if api := device_api(own):
+        api.set_device(own)
+    backend = BACKENDS[own.type]
+    dist.init_process_group(backend, pg_options=group_options("dispatch", backend))
+    atexit.register(_leave_world)
+    return own
+
+
+def _leave_world() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def _shard(model: nn.Module, counts: dict[str, int], group: Any, spare_slots: int) -> dict[str, OwnRows]:

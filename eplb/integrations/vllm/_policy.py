@@ -4,7 +4,9 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from eplb.integrations.plugin import Policy, check_parameters, hook
+from eplb.integrations.plugin import Policy, Releases, check_parameters, hook
+
+VLLM = Releases("vLLM", ("0.33.0",))
 
 
 def replace_policy() -> Callable[[Any], None]:

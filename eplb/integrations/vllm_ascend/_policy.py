@@ -8,8 +8,7 @@ from vllm_ascend.eplb.core.policy.policy_abstract import EplbPolicy
 from vllm_ascend.eplb.core.policy.policy_factory import PolicyFactory
 
 from eplb.integrations.plugin import Policy, check_parameters, hook
-
-SWITCH_ON = """Set DYNAMIC_EPLB=true and --additional-config '{"eplb_config": {"dynamic_eplb": true}}'"""
+from eplb.integrations.vllm_ascend._adapter import SWITCH_ON
 
 
 class _RankPolicy(Policy):

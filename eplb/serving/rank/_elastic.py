@@ -98,7 +98,7 @@ class _ElasticRank:
 
     def leave(self) -> None:
         """Hang up, so that the ranks which wait for this one in a pass notice too."""
-        if self.balancer and not self.balancer.lifecycle.paused:
+        if self.balancer and not self.balancer.health.paused:
             self.balancer.pause(weights_change=False)
         if dist.is_initialized():
             dist.destroy_process_group()
@@ -151,6 +151,6 @@ def serve_elastically(
             send("stalled", {"generation": order["place"]["generation"], "reason": str(error)})
         rank.leave()
     result = rank.result()
-    if rank.balancer and not rank.balancer.lifecycle.paused:
+    if rank.balancer and not rank.balancer.health.paused:
         rank.balancer.close()
     return result and result | {"seconds": time.perf_counter() - (began or 0)}

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from eplb.core import mean_over_peak, rank_load
+from eplb.core import mean_over_peak
 from eplb.formats import write_recording
+from eplb.planner import rank_load
 from eplb.serving._config import RunConfig
 from eplb.serving.rank._text import TextWorkload
 from eplb.serving.rank._toy import ToyWorkload
 from eplb.serving.rank._world import own_device
 from eplb.wire import plan_id
-from eplb.worker import attach
-from eplb.worker.agree import Membership
+from eplb.worker import Membership, attach
 from eplb.worker.native import moe_layers
 
 Progress = Callable[[dict[str, Any]], None]

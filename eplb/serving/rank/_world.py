@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from eplb.core import group_options
+from eplb.cluster import group_options
 from eplb.worker import BACKENDS, device_api, resolve_device
 
 

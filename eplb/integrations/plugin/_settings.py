@@ -1,0 +1,62 @@
+"""The runtime plug-in's settings. An engine has no flags for them, so each is a variable: EPLB_ and its name."""
+
+import logging
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import AfterValidator, BeforeValidator, model_validator
+
+from eplb.core import InvalidArgumentError
+from eplb.core.options import OptionSet, number, option
+from eplb.formats import parse_bytes, read_placement
+from eplb.wire import check_job_name
+from eplb.worker import MoveOptions
+
+log = logging.getLogger("eplb.plugin")
+
+
+class EmbeddedSettings(OptionSet):
+    """For the scheduler that the first rank starts when none is named."""
+
+    record: str | None = None
+    observe_only: bool = option(False, "1 or 0")
+    metrics_port: int | None = number(None, 0, 65535)
+    state: str | None = None
+    options: str | None = None
+
+
+class RuntimeSettings(MoveOptions):
+    staging_bytes: Annotated[int | None, BeforeValidator(lambda text: int(parse_bytes(text)))] = number(None, 1)
+    scheduler: str | None = None
+    job: Annotated[str, AfterValidator(check_job_name)] = "default"
+    layout: str | None = None
+    dispatch: Literal["static", "level"] = option("static", "static or level")
+
+    @model_validator(mode="after")
+    def _check_scheduler(self) -> "RuntimeSettings":
+        if (name := min(EmbeddedSettings.from_environment().given, default=None)) and self.scheduler:
+            raise InvalidArgumentError(
+                f"EPLB_{name.upper()} is for the embedded scheduler, but EPLB_SCHEDULER names another. "
+                f"Unset it, and give that one --{name.replace('_', '-')}."
+            )
+        return self
+
+    def saved_layout(self, job: str, shape: tuple[int, ...], *, draft: bool, stage: bool) -> np.ndarray | None:
+        """The layout that `job` is to boot into. `{job}` in the file's name stands for the job."""
+        if self.layout is None:
+            return None
+        path = Path(self.layout.replace("{job}", job))
+        if draft and not ("{job}" in self.layout and path.exists()):
+            return None
+        layout = read_placement(path, ranks=shape[1]).layout
+        if layout.shape == (shape[0] + 1, *shape[1:]) and not (draft or stage):
+            log.warning("EPLB_LAYOUT: %s has one layer more than job %s. The last is left out as a draft.", path, job)
+            return layout[:-1]
+        if layout.shape != shape:
+            raise InvalidArgumentError(
+                f"EPLB_LAYOUT: {path} has {layout.shape} as (MoE layers, ranks, slots), but job {job} has {shape}. "
+                "Start the engine with the ranks and redundant experts that it was made for, or make it anew with "
+                "`eplb plan --format eplb`. Pipeline stages each need a file: put {job} in the name."
+            )
+        return layout

@@ -1,0 +1,173 @@
+"""What the runtime needs to know of one of SGLang's runners. SGLang routes and counts; its balancing is replaced."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import torch
+
+from eplb.core import nearest_slots
+from eplb.integrations.plugin.driver import Driver, Method, Model, Pass, Role, RuntimeSettings, methods, refuse
+from eplb.integrations.plugin.tables import SlotEngine, replica_slots
+from eplb.integrations.sglang._policy import SGLANG
+from eplb.worker import Weights
+
+_UPDATES = ("update_weights_from_disk", "update_weights_from_ipc", "end_weight_update")
+_PARTIAL_UPDATES = (
+    *("begin_weight_update", "update_weights_from_tensor", "update_weights_from_distributed"),
+    *("check_weights", "save_sharded_model", "save_remote_model", "release_memory_occupation"),
+)
+_PLANNER_ALONE = "Drop it, or use EPLB_PLUGIN=1, the planner alone."
+
+
+def _sglang(module: str) -> Any:
+    return import_module(f"sglang.srt.{module}")
+
+
+def take_hold(runner: Any) -> None:
+    with SGLANG.looking_inside():
+        Driver(SglangAdapter(runner))
+
+
+class SglangAdapter:
+    releases = SGLANG
+
+    def __init__(self, runner: Any) -> None:
+        context = _sglang("runtime_context")
+        self._runner, self._moe, self._parallel = runner, context.get_exec().moe, context.get_parallel()
+        # The requests of SGLang's own warm-up: None until they have come, which they do first.
+        self._warm_up: set[str] | None = set() if context.get_serving().skip_server_warmup else None
+        self._health_check = _sglang("constants").HEALTH_CHECK_RID_PREFIX
+        self._distribution = _sglang("eplb.expert_distribution")
+
+    def refusals(self, settings: RuntimeSettings) -> dict[str, object]:
+        moe, mode = self._moe, self._moe.expert_distribution_recorder_mode
+        reasons = {
+            "--elastic-ep-backend: SGLang then moves experts by itself.": moe.elastic_ep_backend is not None,
+            "--ep-dispatch-algorithm lp: its solver is built anew for each layout.": moe.ep_dispatch_algorithm == "lp",
+            f"--expert-distribution-recorder-mode {mode}: it counts on the host.": mode in ("per_token", "stat_approx"),
+            "an --ep below --tp: each expert is then on several ranks.": self._parallel.moe_ep_size
+            != self._parallel.tp_size,
+        }
+        return {
+            "SGLang's routing tables off. Add --enable-eplb.": not moe.enable_eplb,
+            "EPLB_DISPATCH in SGLang. Choose with --ep-dispatch-algorithm.": settings.dispatch != "static",
+            **{f"{reason} {_PLANNER_ALONE}": applies for reason, applies in reasons.items()},
+        }
+
+    def start_methods(self) -> Iterator[Method]:
+        yield Method(Role.LOAD, self._runner, "initialize")
+
+    def serving_methods(self) -> Iterator[Method]:
+        runner = self._runner
+        weights = getattr(runner.model, "routed_experts_weights_of_layer", None)
+        unlisted = weights is None or not weights.keys()
+        refuse({f"SGLang's {type(runner.model).__name__}, which does not list its experts' weights.": unlisted})
+        updater = _sglang("managers.scheduler_components.weight_updater").SchedulerWeightUpdaterManager
+        yield Method(Role.PASS, runner, "forward", self._describe_batch)
+        yield Method(Role.STEP, runner.eplb_manager, "on_forward_pass_end")
+        yield from methods(Role.UPDATE, updater, *_UPDATES)
+        yield from methods(Role.PARTIAL_UPDATE, updater, *_PARTIAL_UPDATES)
+        yield Method(Role.PARTIAL_UPDATE, runner.model, "load_weights")
+        yield Method(Role.SHUTDOWN, _sglang("managers.scheduler").Scheduler, "release_host_resources")
+
+    def _describe_batch(self, forward_batch: Any, *_: Any, **__: Any) -> Pass:
+        requests = forward_batch.rids or ()
+        if self._warm_up is None and requests:
+            self._warm_up = set(requests)
+        # A rank without requests of its own may still count those of the others.
+        counts = self._warm_up is not None and (not requests or any(map(self._is_traffic, requests)))
+        prefills = forward_batch.is_extend_in_batch or forward_batch.forward_mode.is_extend_without_speculative()
+        return Pass(counts and self._recorder.recording, "prefill" if prefills else "decode")
+
+    def _is_traffic(self, request: str) -> bool:
+        return not request.startswith(self._health_check) and request not in (self._warm_up or ())
+
+    @property
+    def _recorder(self) -> Any:
+        return self._distribution.get_global_expert_distribution_recorder()
+
+    @property
+    def _counters(self) -> torch.Tensor:
+        # SGLang offers no other way to a pass's counts that does not copy them.
+        return self._recorder._single_pass_gatherers["primary"]._data  # noqa: SLF001
+
+    @property
+    def device(self) -> torch.device:
+        return self._counters.device
+
+    def host_address(self) -> str:
+        return str(_sglang("utils.network").get_local_ip_auto())
+
+    def models(self, settings: RuntimeSettings, wake_cost: int) -> list[Model]:
+        runner, parallel, location = self._runner, self._parallel, _sglang("eplb.expert_location")
+        nodes = max(parallel.nnodes // parallel.pp_size, 1)
+        engine = SglangEngine(
+            location.get_global_expert_location_metadata(),
+            runner.model.routed_experts_weights_of_layer,
+            self._counters,
+            mode="ag" if self._moe.moe_a2a_backend == "none" else "a2a",
+            rank=parallel.moe_ep_rank,
+            nodes=nodes,
+        )
+        groups = location.ModelConfigForExpertLocation.from_model_config(runner.model_config).num_groups or 1
+        # Replicas of plain data parallelism are engines of their own, which may share one scheduler.
+        replica = parallel.dp_rank if parallel.dp_size > 1 and parallel.attn_dp_size == 1 else None
+        stage = parallel.pp_rank if parallel.pp_size > 1 else None
+        return [Model(engine, parallel.moe_ep_group.device_group, nodes, groups, replica, stage)]
+
+
+class SglangEngine(SlotEngine):
+    """SGLang's tables and counters have a row for every layer of the model, dense or on another stage."""
+
+    clears_its_counts = True
+
+    def __init__(
+        self,
+        metadata: Any,
+        weights: Mapping[int, Sequence[torch.Tensor]],
+        counters: torch.Tensor,
+        *,
+        mode: str,
+        rank: int,
+        nodes: int,
+    ) -> None:
+        self._metadata, self._weights, self._counters = metadata, weights, counters
+        self._rows = rows = sorted(weights.keys())
+        ranks, device = metadata.ep_size, counters.device
+        self._nodes = nodes
+        self._all_rows = metadata.physical_to_logical_map_cpu.numpy().reshape(len(counters), ranks, -1).copy()
+        # Most models' MoE layers follow each other, and then their counters need no gathering.
+        self._span = slice(rows[0], rows[-1] + 1)
+        self._scattered = None if rows[-1] + 1 - rows[0] == len(rows) else torch.tensor(rows, device=device)
+        self.dispatch = "even" if metadata.logical_to_rank_dispatch_physical_map is None else "nearest"
+        super().__init__(self._all_rows[rows], metadata.num_logical_experts, mode, rank, device)
+
+    def weights(self, layer: int) -> Weights:
+        return {f"tensor {index}": part for index, part in enumerate(self._weights[self._rows[layer]])}
+
+    def slot_counts(self) -> torch.Tensor:
+        return self._counters[self._span] if self._scattered is None else self._counters[self._scattered]
+
+    def tables(self, layout: np.ndarray, width: int) -> list[tuple[torch.Tensor, np.ndarray]]:
+        live, whole = self._metadata, self._all_rows.copy()
+        whole[self._rows] = layout
+        whole = whole[self._span]
+        slots, replicas = replica_slots(whole, self.num_experts, width)
+        replicas = replicas.clip(max=width)  # only a dense layer's row can have more
+        tables = [
+            (live.physical_to_logical_map, whole.reshape(len(whole), -1)),
+            (live.physical_to_logical_map_cpu, whole.reshape(len(whole), -1)),
+            (live.logical_to_all_physical_map[..., :width], slots),
+            (live.logical_to_all_physical_map_cpu[..., :width], slots),
+            (live.logical_to_all_physical_map_num_valid, replicas),
+        ]
+        if self.dispatch == "nearest":
+            nearest = nearest_slots(whole, self._nodes, self.rank)
+            tables.append((live.logical_to_rank_dispatch_physical_map, nearest))
+        return [(table[self._span], values) for table, values in tables]
+
+    def restore(self) -> None:
+        for table in (self._metadata.logical_to_all_physical_map, self._metadata.logical_to_all_physical_map_cpu):
+            table[self._span] = -1

@@ -1,0 +1,205 @@
+"""What the runtime needs to know of one of vLLM's workers. vLLM routes and counts; its balancing step is replaced."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from eplb.integrations.plugin import check_parameters, log_through
+from eplb.integrations.plugin.driver import Driver, Method, Model, Pass, Role, RuntimeSettings, methods, refuse
+from eplb.integrations.plugin.tables import SlotEngine, replica_slots
+from eplb.integrations.vllm._policy import VLLM
+from eplb.worker import Weights
+from eplb.worker.native import Router, Tally
+
+_UPDATES = ("reload_weights", "finish_weight_update")
+_READS = ("save_sharded_state", "save_tensorized_model", "compute_weight_checksums")
+_PARTIAL_UPDATES = ("start_weight_update", "start_draft_weight_update", "update_weights", "reset_weights")
+_MOVES_ITSELF = (
+    "vLLM then changes its ranks and moves experts by itself. Drop the flag, or use EPLB_PLUGIN=1, the planner alone."
+)
+
+
+def take_hold(worker: Any) -> None:
+    log_through("vllm")
+    Driver(VllmAdapter(worker))
+    # vLLM's own mover never runs, so it gets no thread and the communicator that needs nothing.
+    theirs = worker.vllm_config.parallel_config.eplb_config
+    theirs.use_async, theirs.communicator = False, "torch_gloo"
+
+
+class VllmAdapter:
+    """Its methods are those of the worker object, since each platform's class overrides other ones."""
+
+    releases = VLLM
+
+    def __init__(self, worker: Any) -> None:
+        self._worker, self._parallel, self._counts = worker, worker.vllm_config.parallel_config, True
+
+    def refusals(self, settings: RuntimeSettings) -> dict[str, object]:
+        return {
+            "vLLM's routing tables off. Add --enable-expert-parallel --enable-eplb.": not self._parallel.enable_eplb,
+            f"--enable-elastic-ep: {_MOVES_ITSELF}": self._parallel.enable_elastic_ep,
+            f"--enable-fault-tolerance: {_MOVES_ITSELF}": self._parallel.enable_fault_tolerance,
+        }
+
+    def start_methods(self) -> Iterator[Method]:
+        yield Method(Role.LOAD, self._worker, "load_model")
+        yield Method(Role.WARM_UP, self._worker, "compile_or_warm_up_model")
+
+    def serving_methods(self) -> Iterator[Method]:
+        worker, state = self._worker, self._worker.model_runner.eplb_state
+        _refuse_model(worker.get_model(), state)
+        check_parameters(state.step, "is_dummy", "is_profile", "log_stats")
+        yield Method(Role.PASS, worker, "execute_model", self._describe_batch)
+        # An idle rank's passes, health probes and the runner's own all go through this.
+        yield Method(Role.PASS, worker.model_runner, "_dummy_run", lambda *_, **__: Pass(counts=False))
+        yield Method(Role.STEP, state, "step")
+        yield from methods(Role.UPDATE, worker, *_UPDATES, *_READS)
+        yield from methods(Role.PARTIAL_UPDATE, worker, *_PARTIAL_UPDATES)
+        # Trainers' worker extensions call this directly, often once for each tensor.
+        for model in (worker.get_model(), worker.get_draft_model()):
+            yield from methods(Role.PARTIAL_UPDATE, model, "load_weights") if model is not None else ()
+        yield Method(Role.SLEEP, worker, "sleep", lambda level=1: level >= 2)
+        yield Method(Role.SLEEP, worker, "discard", lambda tags: "weights" in tags)
+        yield Method(Role.SLEEP, worker, "checkpoint_prepare")
+        yield Method(Role.SHUTDOWN, worker, "shutdown")
+
+    def _describe_batch(self, scheduler_output: Any) -> Pass | None:
+        """A batch is a prefill if any request gets more than one token and its drafts."""
+        if not (tokens := scheduler_output.total_num_scheduled_tokens):
+            return None
+        drafts = sum(map(len, scheduler_output.scheduled_spec_decode_tokens.values()))
+        return Pass(
+            self._counts, "prefill" if tokens - drafts > len(scheduler_output.num_scheduled_tokens) else "decode"
+        )
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self._worker.model_runner.eplb_state.model_states.values())).expert_load_pass.device
+
+    def host_address(self) -> str:
+        from vllm.utils.network_utils import get_ip
+
+        return str(get_ip())
+
+    def models(self, settings: RuntimeSettings, wake_cost: int) -> list[Model]:
+        from vllm.distributed import parallel_state
+
+        state, parallel, found = self._worker.model_runner.eplb_state, self._parallel, []
+        group, stages = parallel_state.get_ep_group(), parallel_state.get_pp_group()
+        rank, ranks, mode = group.rank_in_group, group.world_size, "ag" if parallel.data_parallel_size == 1 else "a2a"
+        for live in state.model_states.values():
+            layers, routers = live.model.moe_layers, []
+            # Without sequence parallelism, a replica's tensor-parallel ranks all route and count the same tokens.
+            shared = parallel.tensor_parallel_size > 1 and not layers[0].moe_config.is_sequence_parallel
+            if mode == "a2a" and shared and not _is_draft(live):
+                self._counts = parallel_state.get_tp_group().rank_in_group == 0
+            if settings.dispatch == "level":
+                # Ranks that route the same token must choose the same replica for it.
+                alone = mode == "a2a" and not shared and not any(layer.do_naive_dispatch_combine for layer in layers)
+                options = rank, "a2a" if alone else "ag", self.device, "level", wake_cost
+                routers = [Router(held, live.model.num_logical_experts, *options) for held in layout_of(live, ranks)]
+                route_with(routers, live.expert_load_pass)
+            live.expert_buffer.clear()  # a whole layer's experts, which only vLLM's mover needs
+            model = Model(
+                VllmEngine(state, live, mode, rank, ranks, routers),
+                group.cpu_group if self.device.type == "cpu" else group.device_group,
+                nodes=max(parallel_state.get_node_count() // stages.world_size, 1),
+                groups=live.model.num_expert_groups or 1,
+                stage=stages.rank_in_group if stages.world_size > 1 else None,
+                draft=_is_draft(live),
+            )
+            found.append(model)
+        return found
+
+
+def _is_draft(model_state: Any) -> bool:
+    return bool(model_state.model_name.endswith("(draft)"))
+
+
+def _refuse_model(model: Any, state: Any) -> None:
+    kinds = {type(part).__name__ for part in model.modules()}
+    movable = state and not all(map(_is_draft, state.model_states.values())) and state.should_record_tensor is not None
+    refuse(
+        {
+            f"vLLM's {type(model).__name__}, which has no experts that can be moved. If it is an MoE model, try "
+            "--model-impl transformers.": not movable,
+            "LoRA on the experts: the adapters would not move with them. Leave the experts out of "
+            "--lora-target-modules, or merge the adapter into the model.": any(
+                "MoE" in k and "LoRA" in k for k in kinds
+            ),
+        }
+    )
+
+
+def layout_of(model_state: Any, ranks: int) -> np.ndarray:
+    table = model_state.physical_to_logical_map
+    return np.array(table.cpu().numpy()).reshape(len(table), ranks, -1)
+
+
+class VllmEngine(SlotEngine):
+    can_drain = True
+
+    def __init__(
+        self, state: Any, model_state: Any, mode: str, rank: int, ranks: int, routers: Sequence[Router] = ()
+    ) -> None:
+        """`state` is vLLM's `EplbState`, and `model_state` one of its `model_states`. `routers` level each step."""
+        self._state, self._model_state, self._routers = state, model_state, routers
+        if routers:
+            self.dispatch = "split"
+        device = model_state.physical_to_logical_map.device
+        super().__init__(layout_of(model_state, ranks), model_state.model.num_logical_experts, mode, rank, device)
+
+    def weights(self, layer: int) -> Weights:
+        return {f"tensor {index}": part for index, part in enumerate(self._model_state.model.expert_weights[layer])}
+
+    def slot_counts(self) -> torch.Tensor:
+        return self._model_state.expert_load_pass
+
+    def tables(self, layout: np.ndarray, width: int) -> list[tuple[torch.Tensor, np.ndarray]]:
+        live = self._model_state
+        slots, replicas = replica_slots(layout, self.num_experts, width)
+        return [
+            (live.physical_to_logical_map, layout.reshape(len(layout), -1)),
+            (live.logical_to_physical_map[..., :width], slots),
+            (live.logical_replica_count, replicas),
+            *((router.table, router.table_for(layout[layer]).numpy()) for layer, router in enumerate(self._routers)),
+        ]
+
+    def restore(self) -> None:
+        self._model_state.logical_to_physical_map.fill_(-1)
+        self._state.should_record_tensor.fill_(True)
+        for router in self._routers[:1]:
+            router.restore()
+
+
+def route_with(routers: Sequence[Router], counters: torch.Tensor) -> None:
+    """Send the layers that count into the rows of `counters` through `routers`, which level each step."""
+    from vllm.model_executor.layers.fused_moe.router import base_router as module
+
+    theirs = module.eplb_map_to_physical_and_record
+    check_parameters(
+        theirs,
+        *("topk_ids", "expert_load_view", "logical_to_physical_map", "logical_replica_count"),
+        *("record_enabled", "num_unpadded_tokens"),
+    )
+    by_counters = {row.data_ptr(): router for row, router in zip(counters, routers, strict=True)}
+
+    def eplb_map_to_physical_and_record(
+        topk_ids: torch.Tensor,
+        expert_load_view: torch.Tensor,
+        logical_to_physical_map: torch.Tensor,
+        logical_replica_count: torch.Tensor,
+        record_enabled: torch.Tensor,
+        num_unpadded_tokens: torch.Tensor | None = None,
+    ) -> Any:
+        router = by_counters.get(expert_load_view.data_ptr())
+        if router is None:  # a layer of the process's other model
+            tables = logical_to_physical_map, logical_replica_count
+            return theirs(topk_ids, expert_load_view, *tables, record_enabled, num_unpadded_tokens)
+        tally = Tally(expert_load_view, by_slot=True, valid=num_unpadded_tokens, enabled=record_enabled)
+        return router.route(topk_ids, tally, keep_padding=True, dtype=topk_ids.dtype)
+
+    module.eplb_map_to_physical_and_record = eplb_map_to_physical_and_record

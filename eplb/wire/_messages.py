@@ -1,0 +1,348 @@
+"""What ranks and the scheduler say to each other, and its form as msgpack.
+
+Decoding builds plain data and the classes named here, and can run no code of the sender's.
+"""
+
+import enum
+import hashlib
+import math
+import queue
+import re
+import struct
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from eplb.core import DISPATCH_RULES, FormatError, InvalidArgumentError, ProtocolError, SchedulerError
+
+PROTOCOL_VERSION = 2
+MODES = ("a2a", "ag")
+PHASES = ("prefill", "decode")  # numbered from 1 in arrays, where 0 is unknown
+LARGE_STEP = 3  # times the tokens of a window's median step
+
+MAX_FRAME_BYTES = 64 << 20
+MAX_ELEMENTS = 16 << 20  # in all the arrays of one message
+MAX_LAYERS = 512
+MAX_EXPERTS = 4096
+MAX_RANKS = 1024
+MAX_SAMPLES = 256
+MAX_TEXT = 500  # a longer error or reason is cut
+
+_NUMBERS: dict[Any, Any] = {int: (int, np.integer), float: (float, int, np.floating, np.integer), bool: bool}
+
+
+class TaskType(enum.Enum):
+    PROFILE = 1
+    UPDATE_LAYOUT = 2
+
+
+@dataclass
+class TaskPayload:
+    """An instruction in MindIE-SD's form, as programs put it on a rank's queue or get it from there.
+
+    UPDATE_LAYOUT's `data` has the fields of a `LayoutUpdate`. A PROFILE asks for the steps so far, or with `shift`,
+    the two fields of a `ShiftRequest`, for that report.
+    """
+
+    task_type: TaskType
+    worker_rank: int | None = None
+    moe_layer_idx: int | None = None
+    data: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.task_type, TaskType):
+            raise InvalidArgumentError(f"task_type is {self.task_type!r}; expected a TaskType.")
+        if not isinstance(self.data, dict):
+            raise InvalidArgumentError(f"data is a {type(self.data).__name__}; expected a dict.")
+        if self.task_type is TaskType.UPDATE_LAYOUT and not self.data:
+            raise InvalidArgumentError("UPDATE_LAYOUT needs data with a layout and its base_version.")
+
+
+@dataclass(frozen=True)
+class LayoutUpdate:
+    """A plan. Ranks that are no longer at `base_version` skip it."""
+
+    layout: np.ndarray
+    base_version: int
+    max_bytes_per_step: float = 0  # that a rank may receive; 0 is no limit
+
+    def as_task(self) -> TaskPayload:
+        return TaskPayload(TaskType.UPDATE_LAYOUT, data=dict(vars(self)))
+
+
+@dataclass(frozen=True)
+class ShiftRequest:
+    """Asks for the `ShiftReport` that some ranks have sent."""
+
+    window: int
+    end: int
+
+    def as_task(self) -> TaskPayload:
+        return TaskPayload(TaskType.PROFILE, data={"shift": [self.window, self.end]})
+
+
+Instruction = LayoutUpdate | ShiftRequest
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """Who a rank is and what it serves: all that a scheduler with no saved state needs.
+
+    It is sent alone, without counts, only by a rank that reports no windows any more.
+    """
+
+    rank: int
+    instance: int  # random, and shared by the ranks that attached together; a restarted engine has a new one
+    epoch: int = 0  # regroups so far
+    member: int = 0  # random, and kept through regroups, while `rank` is not
+    nodes: int = 1  # of equally many consecutive ranks
+    groups: int = 1  # the router's expert groups
+    mode: str = "a2a"  # "a2a": a rank counts its own tokens, so sum the reports; "ag": each counts all of them
+    dispatch: str = "even"  # how the engine shares an expert's tokens between replicas
+    can_drain: bool = False
+    wake_cost: float = 0.0  # the time to read one expert's weights, in tokens; 0 if unknown
+    expert_bytes: int = 0
+
+    window: int  # counts up from 0 in each epoch, in step on all ranks; some may be skipped
+    layout: np.ndarray  # -1 is an empty slot
+    version: int  # commits so far; one plan may take several
+    pending_plan: int = 0  # the plan that this rank is moving towards, or 0
+    plans_committed: int = 0
+    experts_moved: int = 0  # to this rank since it attached, like bytes_moved
+    bytes_moved: int = 0
+    transfer_seconds: float = 0.0  # to stage and commit one expert; 0 until measured
+    token_seconds: float = 0.0  # expert compute per routed token; 0 unless the engine times it
+    step_seconds: float = 0.0  # wall time of a usual step, without idle gaps
+    error: str = ""  # what went wrong on this rank since its last report
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadReport(Report):
+    """The counts of some steps. One of its three subclasses is sent."""
+
+    end: int  # how many of the window's steps had passed, idle ones included
+    steps: int  # without warm-up and idle ones
+    total: np.ndarray  # [layers, experts] tokens in all steps
+    step_tokens: np.ndarray  # [steps] in all layers, idle steps included
+    step_phases: np.ndarray  # [steps]
+    samples: np.ndarray  # [samples, layers, experts] single steps, the same ones on all ranks; zero if idle
+    sample_steps: np.ndarray  # [samples] their positions in step_tokens
+    rare: np.ndarray  # [rare, layers, experts] steps that a sample would miss
+    rare_steps: np.ndarray  # [rare] their positions, which differ between ranks
+    timed_rows: int = 0  # the tokens behind token_seconds; 0 if none were timed in these steps
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowReport(LoadReport):
+    """A whole window."""
+
+    shifted: bool = False  # its last steps are unlike those before them
+
+
+class PartialReport(LoadReport):
+    """A window's steps so far, when a program asks for them or the rank closes."""
+
+
+class ShiftReport(LoadReport):
+    """The few steps after a shift in traffic."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A rank keeps serving but will not balance again."""
+
+    rank: int
+    reason: str
+
+
+def plan_id(base_version: int, layout: np.ndarray) -> int:
+    """A positive 62-bit digest, so that it and its negative fit the vote's int64."""
+    digest = hashlib.blake2b(f"{base_version}:{layout.shape}".encode(), digest_size=8)
+    digest.update(np.ascontiguousarray(layout, dtype="<i4").tobytes())
+    return (int.from_bytes(digest.digest(), "little") >> 2) or 1
+
+
+def check_job_name(job: object) -> str:
+    """Job names end up in file names, metric labels and logs, so they are kept plain."""
+    if not isinstance(job, str) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", job):
+        raise InvalidArgumentError(
+            f"{job!r:.80} is not a job name. Use 1 to 64 letters, digits, '_', '.' or '-', starting with a letter "
+            "or a digit."
+        )
+    return job
+
+
+def check_report(report: Report) -> None:
+    """Check types, shapes and limits. Whether the layout holds every expert is left to one check per window."""
+    for spec in fields(report):
+        value: Any = getattr(report, spec.name)
+        if spec.type is str:
+            valid = isinstance(value, str)
+        elif spec.type is np.ndarray:
+            valid = isinstance(value, np.ndarray) and value.dtype.kind in "iuf"
+        else:
+            valid = isinstance(value, _NUMBERS[spec.type]) and 0 <= float(value) <= 2**64
+        if not valid:
+            raise ProtocolError(f"its {spec.name} is {value!r:.60}")
+    for name, choices in (("mode", MODES), ("dispatch", DISPATCH_RULES)):
+        if getattr(report, name) not in choices:
+            raise ProtocolError(f"its {name} is {getattr(report, name)!r:.20}, not one of {choices}")
+    if report.layout.ndim != 3:
+        raise ProtocolError(f"its layout has shape {report.layout.shape}")
+    layers, ranks, _ = report.layout.shape
+    _check_sizes(
+        layers=(layers, 1, MAX_LAYERS), ranks=(ranks, report.rank + 1, MAX_RANKS), nodes=(report.nodes, 1, ranks)
+    )
+    if isinstance(report, LoadReport):
+        _check_counts(report)
+        _check_steps(report)
+
+
+def _check_sizes(**sizes: tuple[int, int, int]) -> None:
+    for name, (size, least, most) in sizes.items():
+        if not least <= size <= most:
+            raise ProtocolError(f"it has {size} {name}, outside the limits of {least} to {most}")
+
+
+def _check_counts(report: LoadReport) -> None:
+    total, samples, layout = report.total, report.samples, report.layout
+    if total.ndim != 2 or samples.shape[1:] != total.shape or len(layout) != len(total):
+        raise ProtocolError(f"its shapes disagree: total {total.shape}, samples {samples.shape}, layout {layout.shape}")
+    experts = total.shape[1]
+    _check_sizes(
+        experts=(experts, 1, MAX_EXPERTS),
+        slots=(layout.shape[2], 1, experts),
+        samples=(len(samples), 0, MAX_SAMPLES),
+        groups=(report.groups, 1, experts),
+    )
+    for counts in (total, samples, report.rare, report.step_tokens):
+        if counts.size and not (counts.min() >= 0 and counts.max() < 2.0**53):
+            raise ProtocolError("it has token counts that are negative, NaN or too large")
+    if total.any() and not report.step_tokens.any():
+        raise ProtocolError("it has tokens, but none of its steps has any")
+
+
+def _check_steps(report: LoadReport) -> None:
+    steps, rare = report.step_tokens.size, report.rare_steps.size
+    for name, length, limit in (
+        ("step_phases", steps, len(PHASES) + 1),
+        ("sample_steps", len(report.samples), steps),
+        ("rare_steps", min(rare, MAX_SAMPLES), steps),
+    ):
+        ids = getattr(report, name)
+        if ids.shape != (length,) or ids.dtype.kind == "f" or not ((ids >= 0) & (ids < limit)).all():
+            raise ProtocolError(f"its {name} are not {length} whole numbers below {limit}")
+    if report.step_tokens.ndim != 1 or (rare and report.rare.shape != (rare, *report.total.shape)):
+        raise ProtocolError(f"its shapes disagree: step_tokens {report.step_tokens.shape}, rare {report.rare.shape}")
+
+
+# Positions in these tables are on the wire: add only at their ends.
+_ARRAY, _TASK_TYPE, _ERROR, _FIRST_RECORD = range(4)
+_RECORDS = (TaskPayload, Report, Fault, WindowReport, PartialReport, ShiftReport, LayoutUpdate, ShiftRequest)
+_ERRORS = (SchedulerError, InvalidArgumentError, ProtocolError, FormatError, queue.Empty, queue.Full)
+_DTYPES = tuple(np.dtype(name) for name in ("u1", "<u2", "<u4", "<u8", "i1", "<i2", "<i4", "<i8", "<f4", "<f8", "?"))
+
+_MAX_DIMENSIONS = 8
+# One byte can become a Python object of fifty, so the frame limit alone does not bound memory.
+_MAX_ITEMS = 1 << 20
+
+
+def encode(message: object) -> bytes:
+    try:
+        frame: bytes = msgpack.packb(message, default=preencode)
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise ProtocolError(f"cannot send this message: {error}. Send plain data and numpy arrays.") from error
+    if len(frame) > MAX_FRAME_BYTES:
+        raise ProtocolError(f"a message of {len(frame)} bytes is past the limit of {MAX_FRAME_BYTES}.")
+    return frame
+
+
+def decode(frame: bytes | bytearray) -> Any:
+    try:
+        return _Decoder().unpack(frame)
+    except (TypeError, ValueError, LookupError, OverflowError, struct.error, msgpack.UnpackException) as error:
+        hint = " It looks like a pickle, which eplb never reads." if frame[:1] == b"\x80" else ""
+        raise ProtocolError(f"malformed message: {str(error)[:200] or type(error).__name__}.{hint}") from error
+
+
+def preencode(value: object) -> Any:
+    """A form of `value` that msgpack only has to copy, for a message that goes to many ranks."""
+    if isinstance(value, np.ndarray):
+        return msgpack.ExtType(_ARRAY, _pack_array(value))
+    if isinstance(value, np.bool_ | np.integer | np.float16 | np.float32):
+        return value.item()
+    if isinstance(value, TaskType):
+        return msgpack.ExtType(_TASK_TYPE, bytes([value.value]))
+    if isinstance(value, Exception):
+        code = _ERRORS.index(type(value)) if type(value) in _ERRORS else 0
+        return msgpack.ExtType(_ERROR, bytes([code]) + str(value).encode(errors="replace"))
+    for code, record in enumerate(_RECORDS, _FIRST_RECORD):
+        if type(value) is record:
+            return msgpack.ExtType(code, encode(vars(value)))
+    raise TypeError(f"a {type(value).__name__} has no wire form")
+
+
+def _pack_array(array: np.ndarray) -> bytes:
+    if array.dtype not in _DTYPES or array.ndim > _MAX_DIMENSIONS:
+        raise TypeError(f"an array of {array.dtype} with {array.ndim} dimensions has no wire form")
+    wire = array.dtype
+    # Counts and expert ids are small numbers in wide types; this makes a report four to eight times shorter.
+    if wire.kind in "iu" and array.size and array.min() >= 0:
+        wire = np.min_scalar_type(int(array.max()))
+    header = struct.pack(f"<3B{array.ndim}I", _DTYPES.index(array.dtype), _DTYPES.index(wire), array.ndim, *array.shape)
+    return header + array.astype(wire, copy=False).tobytes()
+
+
+class _Decoder:
+    """Decodes one frame within a budget of items and array elements."""
+
+    def __init__(self) -> None:
+        self._items = 0
+        self._elements = 0
+        self._in_record = False
+
+    def unpack(self, data: bytes | bytearray) -> Any:
+        limit = min(len(data), _MAX_ITEMS // 16)
+        return msgpack.unpackb(
+            data,
+            ext_hook=self._extension,
+            list_hook=self._count,
+            object_hook=self._count,
+            max_array_len=limit,
+            max_map_len=limit,
+            strict_map_key=False,
+        )
+
+    def _count(self, container: Any) -> Any:
+        self._items += len(container) + 1
+        if self._items > _MAX_ITEMS:
+            raise ValueError(f"it has more than {_MAX_ITEMS} items")
+        return container
+
+    def _extension(self, code: int, data: bytes) -> object:
+        if code == _ARRAY:
+            return self._array(data)
+        if code == _TASK_TYPE:
+            return TaskType(data[0])
+        if code == _ERROR:
+            return _ERRORS[data[0]](data[1:].decode())
+        if self._in_record or not 0 <= code - _FIRST_RECORD < len(_RECORDS):
+            raise ValueError(f"unknown or misplaced type {code}")
+        self._in_record = True
+        values = self.unpack(data)
+        self._in_record = False
+        record = _RECORDS[code - _FIRST_RECORD]
+        # Fields that a later release adds are skipped, so that ranks and scheduler can be upgraded apart.
+        return record(**{spec.name: values[spec.name] for spec in fields(record) if spec.name in values})
+
+    def _array(self, data: bytes) -> np.ndarray:
+        dtype, wire, dimensions = struct.unpack_from("<3B", data)
+        shape = struct.unpack_from(f"<{dimensions}I", data, 3)
+        self._elements += math.prod(shape)
+        if dimensions > _MAX_DIMENSIONS or self._elements > MAX_ELEMENTS:
+            raise ValueError(f"its arrays are past the limit of {MAX_ELEMENTS} elements")
+        if wire != dtype and _DTYPES[wire].kind != "u":
+            raise ValueError("an array's types disagree")
+        return np.frombuffer(data, _DTYPES[wire], offset=3 + 4 * dimensions).reshape(shape).astype(_DTYPES[dtype])

@@ -1,0 +1,275 @@
+"""What an operator has asked of a job, and how that outlasts a regroup, an eviction and, with `--state`, a restart."""
+
+import fcntl
+import json
+import logging
+import os
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from eplb.core import FormatError, InvalidArgumentError, SchedulerError, atomic_write, replica_counts, used_slots
+from eplb.formats import parse_json
+from eplb.wire import MAX_EXPERTS, check_job_name
+
+from ._options import rank_list
+from ._windows import Window
+
+log = logging.getLogger("eplb.scheduler")
+
+
+STATE_FORMAT = "eplb-state"
+STATE_VERSION = 1
+SUFFIX = ".eplb-state.json"  # no other file in the folder is touched
+_MAX_BYTES = 256 << 20
+_LOCK_SECONDS = 3.0  # for a scheduler that is just ending
+_HISTORY = 8
+
+
+@dataclass(frozen=True, eq=False)
+class OperatorState:
+    """All that is worth keeping through a restart of the scheduler. Replaced whole at each change.
+
+    After a regroup a layout here may lack experts. It is completed when the ranks are sent to it.
+    """
+
+    paused: bool = False
+    drained: tuple[int, ...] = ()
+    goal: np.ndarray | None = None  # a layout to reach, whatever it gains
+    goal_name: str = ""
+    history: tuple[np.ndarray, ...] = ()  # the layouts that a rollback returns to, newest last
+    instance: int | None = None  # the start of the engine that the goal and the history belong to
+    members: tuple[int, ...] = ()  # who its ranks were
+
+    def aiming_at(self, goal: np.ndarray | None, name: str = "") -> "OperatorState":
+        return replace(self, goal=goal, goal_name=name)
+
+    def remembering(self, layout: np.ndarray) -> "OperatorState":
+        if self.history and np.array_equal(self.history[-1], layout):
+            return self
+        return replace(self, history=(*self.history, layout)[-_HISTORY:])
+
+    def for_ranks_of(self, window: Window) -> "OperatorState":
+        """The same orders in the numbering of `window`'s ranks, less those that were meant for another engine."""
+        members, shape = window.members, (window.layers, len(self.members), window.slots)
+        layouts = [layout for layout in (self.goal, *self.history) if layout is not None]
+        same_engine = self.instance == window.instance and all(
+            layout.shape == shape and layout.max() < window.experts for layout in layouts
+        )
+        if same_engine and members == self.members:
+            return self
+        if not same_engine:
+            # The ranks own the layout, so one that they have emptied stays drained if the scheduler forgot why.
+            drained = tuple(sorted({*self.drained, *window.empty_ranks}))
+            return OperatorState(self.paused, drained, instance=window.instance, members=members)
+        numbers = {member: rank for rank, member in enumerate(self.members)}
+        was = np.array([numbers.get(member, -1) for member in members])
+        return OperatorState(
+            self.paused,
+            tuple(np.flatnonzero(np.isin(was, self.drained)).tolist()),
+            history=tuple(np.where(was[:, None] >= 0, layout[:, was].astype(np.int64), -1) for layout in self.history),
+            instance=window.instance,
+            members=members,
+        )
+
+
+def is_ready(layout: np.ndarray, window: Window, drained: Sequence[int]) -> bool:
+    """Whether `layout` has every expert, nothing on the drained ranks, and all slots of the others in use."""
+    in_use = np.arange(window.slots) < used_slots(window.layout)[:, None, None]
+    up = ~np.isin(np.arange(window.ranks), drained)[:, None]
+    return bool(((layout >= 0) == (in_use & up)).all() and replica_counts(layout, window.experts).all())
+
+
+def drain_obstacle(window: Window, drained: Sequence[int]) -> str:
+    """Why these ranks cannot all be empty, or nothing."""
+    if not drained:
+        return ""
+    if max(drained) >= window.ranks:
+        return f"there is no rank {max(drained)}; the job has ranks 0 to {window.ranks - 1}."
+    if not all(report.can_drain for report in window.reports.values()) and not set(drained) <= set(window.empty_ranks):
+        return "this engine cannot leave a rank without experts (Engine.can_drain). Restart it on fewer ranks instead."
+    up, slots = window.ranks - len(drained), int(used_slots(window.layout).min())
+    if not up:
+        return "no rank would be left to serve."
+    if (missing := window.experts - up * slots) > 0:
+        return (
+            f"{missing} slot{'s are' if missing > 1 else ' is'} missing in a layer: {up} x {slots} slots would be left "
+            f"for {window.experts} experts. Drain fewer ranks, or start the engine with {-(-window.experts // up)} "
+            "slots a rank."
+        )
+    return ""
+
+
+@dataclass(frozen=True)
+class StoredState:
+    orders: OperatorState
+    attached: bool = False  # it had ranks that had not closed, so they are missed if they do not come back
+
+    @property
+    def standing(self) -> bool:
+        """Whether it also binds the next start of the engine."""
+        return self.orders.paused or bool(self.orders.drained)
+
+
+class StateStore:
+    """One file for each job. Each job's thread writes its own, so a slow disk holds up no other call."""
+
+    def __init__(self, folder: str | None) -> None:
+        self.jobs: dict[str, StoredState] = {}
+        self._folder = None if folder is None else Path(folder)
+        self._writing = threading.Lock()
+        self._descriptor: int | None = None
+        if self._folder is not None:
+            self._descriptor = _hold(self._folder)
+            try:
+                self._read_all(self._folder)
+            except BaseException:
+                self.close()
+                raise
+
+    def _read_all(self, folder: Path) -> None:
+        for draft in folder.glob(".*.tmp"):
+            if SUFFIX in draft.name:
+                draft.unlink()  # left by a scheduler that was killed while it wrote
+        for path in sorted(folder.glob(f"[!.]*{SUFFIX}")):
+            try:
+                self.jobs[check_job_name(path.name.removesuffix(SUFFIX))] = _read(path)
+            except OSError as error:
+                raise SchedulerError(f"cannot read {path}: {error.strerror}. Let this user read it.") from error
+            except ValueError as error:
+                _set_aside(path, error)
+
+    def save(self, job: str, stored: StoredState | None) -> None:
+        """None forgets the job. Raises FormatError if the folder cannot take the change; memory has it even then."""
+        if stored is None:
+            self.jobs.pop(job, None)
+        else:
+            self.jobs[job] = stored
+        with self._writing:
+            if self._folder is None or self._descriptor is None:
+                return
+            path = self._folder / f"{job}{SUFFIX}"
+            if stored is None:
+                try:
+                    path.unlink(missing_ok=True)
+                except OSError as error:
+                    raise FormatError(f"cannot remove {path}: {error.strerror}.") from error
+            else:
+                with atomic_write(path) as file:
+                    file.write(_encode(stored))
+            with suppress(OSError):
+                os.fsync(self._descriptor)  # so that the new name outlives a power cut too
+
+    def close(self) -> None:
+        with self._writing:
+            if self._descriptor is not None:
+                with suppress(OSError):
+                    fcntl.flock(self._descriptor, fcntl.LOCK_UN)  # a fork may hold the descriptor too
+                os.close(self._descriptor)
+                self._descriptor = None
+
+
+def _hold(folder: Path) -> int:
+    """Open and lock the folder. Two schedulers in one would overwrite each other's jobs."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    except (OSError, ValueError) as error:
+        cause = "it is a file" if isinstance(error, FileExistsError) else getattr(error, "strerror", error)
+        raise InvalidArgumentError(f"cannot keep the state in {folder}: {cause}. Name a writable folder.") from error
+    deadline = time.monotonic() + _LOCK_SECONDS
+    problem = "" if os.access(folder, os.W_OK | os.X_OK) else "it is read-only. Name a writable folder."
+    while not problem:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                problem = "another scheduler is using it. Stop that one, or give each a folder of its own."
+            time.sleep(0.05)
+            continue
+        except OSError as error:
+            log.warning("cannot lock %s (%s), so make sure that no other scheduler uses it", folder, error.strerror)
+        return descriptor
+    os.close(descriptor)
+    raise InvalidArgumentError(f"cannot keep the state in {folder}: {problem}")
+
+
+def _set_aside(path: Path, cause: Exception) -> None:
+    aside, attempt = path.with_name(f"{path.name}.damaged"), 1
+    while aside.exists():
+        attempt += 1
+        aside = path.with_name(f"{path.name}.damaged-{attempt}")
+    try:
+        path.rename(aside)
+    except OSError as error:
+        raise SchedulerError(f"{path} is damaged and cannot be moved: {error.strerror}. Remove it.") from error
+    log.warning(
+        "%s is damaged, and was set aside as %s: %s That job has no pause, drain or history now; set them again.",
+        path,
+        aside.name,
+        f"{str(cause).rstrip('.'):.200}.",
+    )
+
+
+def _encode(stored: StoredState) -> bytes:
+    orders = stored.orders
+    document = {
+        "format": STATE_FORMAT,
+        "version": STATE_VERSION,
+        "paused": orders.paused,
+        "drained": orders.drained,
+        "attached": stored.attached,
+        "instance": orders.instance,
+        "members": orders.members,
+        "goal_name": orders.goal_name,
+        "goal": orders.goal,
+        "history": orders.history,
+    }
+    return json.dumps(document, separators=(",", ":"), default=lambda array: array.tolist()).encode() + b"\n"
+
+
+def _read(path: Path) -> StoredState:
+    """Raises ValueError for a damaged file."""
+    with open(path, "rb") as file:
+        document = parse_json(file.read(_MAX_BYTES).decode("utf-8-sig"))
+    if not isinstance(document, dict) or document.get("format") != STATE_FORMAT:
+        raise FormatError("it is not a scheduler's state")
+
+    def field(name: str, *kinds: type) -> Any:
+        if name not in document or type(document[name]) not in kinds:
+            raise FormatError(f"its {name} is missing or of the wrong kind")
+        return document[name]
+
+    if (version := field("version", int)) > STATE_VERSION:
+        # Not damaged: setting it aside would undo a pause or a drain at a downgrade.
+        raise SchedulerError(
+            f"{path} has format version {version!r:.20}, and this eplb reads up to {STATE_VERSION}. "
+            "Upgrade eplb, or remove the file to start that job afresh."
+        )
+    if not all(type(member) is int for member in field("members", list)):
+        raise FormatError("its members are not whole numbers")
+    goal = field("goal", list, type(None))
+    orders = OperatorState(
+        paused=field("paused", bool),
+        drained=rank_list("drained", field("drained", list)),
+        goal=None if goal is None else _layout(goal),
+        goal_name=field("goal_name", str),
+        history=tuple(map(_layout, field("history", list))),
+        instance=field("instance", int, type(None)),
+        members=tuple(document["members"]),
+    )
+    return StoredState(orders, field("attached", bool))
+
+
+def _layout(nested: Any) -> np.ndarray:
+    ids = np.array(nested)
+    # Not check_layout: after a regroup a layout may lack experts, until the job completes it.
+    if not (ids.dtype.kind == "i" and ids.ndim == 3 and ids.size and -1 <= ids.min() <= ids.max() < MAX_EXPERTS):
+        raise FormatError("a layout in it is not [layers, ranks, slots] of experts")
+    return ids

@@ -1,0 +1,395 @@
+"""A running job: its thread, and the queues that each of its ranks holds while it is connected."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future, TimeoutError as NoAnswerError
+from dataclasses import dataclass, field
+from typing import Any
+
+from eplb.core import FormatError, ProtocolError, SchedulerError
+from eplb.wire import (
+    COMMAND_SECONDS,
+    MAX_RANKS,
+    POLL_SECONDS,
+    Connection,
+    Instruction,
+    LayoutUpdate,
+    PartialReport,
+    TaskPayload,
+    TaskType,
+    preencode,
+)
+
+from ._job import Job, JobState
+from ._operator_state import StateStore, StoredState
+from ._options import JOB_THREAD
+from ._recorder import Recorder
+from ._windows import Window
+
+log = logging.getLogger("eplb.scheduler")
+
+
+MAX_INSTRUCTIONS = 16  # waiting for one rank, besides its newest plan
+MAX_CONNECTIONS_PER_RANK = 8
+LEASE_SECONDS = 30.0  # a rank that has made no call for this long may be replaced
+_HANDOVER_SECONDS = 1.0  # for a dead holder's connections to be noticed
+_RETRY_SECONDS = 5.0  # after the state could not be saved
+
+
+@dataclass(frozen=True)
+class Presence:
+    rank: int
+    connected: bool
+    ranks: int | None = None
+    closed: bool = False  # it left in good order
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    rank: int
+
+
+@dataclass(frozen=True)
+class Upload:
+    rank: int
+    message: object
+
+
+@dataclass(frozen=True, eq=False)
+class Command:
+    action: Callable[[Job, float], Any]
+    answer: Future[Any] = field(default_factory=Future)
+
+
+Event = Presence | Heartbeat | Upload | Command | None
+
+
+class NewestQueue(queue.Queue[Any]):
+    """A queue in which an item replaces the waiting one that has the same key, and goes to the back."""
+
+    def __init__(self, key: Callable[[Any], Hashable], maxsize: int = 0) -> None:
+        self._key = key
+        super().__init__(maxsize)
+
+    def _init(self, maxsize: int) -> None:
+        self.queue: dict[Hashable, Any] = {}
+
+    def _put(self, item: Any) -> None:
+        key = self._key(item)
+        self.queue.pop(key, None)
+        self.queue[key] = item
+
+    def _get(self) -> Any:
+        return self.queue.pop(next(iter(self.queue)))
+
+
+def event_key(event: Event) -> Any:
+    """A rank has at most one waiting event of each kind, however fast it sends."""
+    if isinstance(event, Upload):
+        return event.rank, type(event.message)
+    return (event.rank, type(event)) if isinstance(event, Presence | Heartbeat) else event
+
+
+def run_job(
+    job: Job,
+    inbox: queue.Queue[Event],
+    broadcast: Callable[[Instruction], None],
+    publish: Callable[[JobState], None],
+    on_window: Callable[[Window], None] = lambda window: None,
+    clock: Callable[[], float] = time.monotonic,
+) -> None:
+    """Run `job` until None arrives. `publish` gets a snapshot after each change, for other threads to read."""
+    period = job.options.silent_seconds / 4
+    review_at = clock() + period
+    recorded: list[Window | None] = [None, None]
+    while True:
+        # Silence sends no event, so a job that has ranks also wakes to look for it.
+        try:
+            events = [inbox.get(timeout=max(review_at - clock(), 0) if job.state.roster.attended else None)]
+        except queue.Empty:
+            events = []
+        # Take all that has come before planning, so that the plan is for the newest window.
+        events += [inbox.get_nowait() for _ in range(inbox.qsize())]
+        now = clock()
+        for event in events:
+            _guarded(job, _apply, job, event, now, publish)
+            # Before planning, which skips windows and is not waited for at exit.
+            recordable = _recordable(job.state, ending=event is None)
+            for window in [each for each in recordable if each and each not in recorded]:
+                _guarded(job, on_window, window)
+            recorded = [each or before for each, before in zip(recordable, recorded, strict=True)]
+            if event is None:
+                return
+        publish(job.state.snapshot())
+        instructions = job.decide(now)
+        publish(job.state.snapshot())
+        for instruction in instructions:
+            _guarded(job, broadcast, instruction)
+        # As of before the planner ran: heartbeats that came meanwhile are still in the inbox.
+        if now >= review_at:
+            job.review(now)
+            review_at = now + period
+
+
+def _recordable(state: JobState, ending: bool) -> tuple[Window | None, Window | None]:
+    """The last whole window, and the steps after it once their own window can no longer be completed."""
+    part = state.windows.last_part
+    final = part and isinstance(part.first, PartialReport) and (ending or not state.roster.attended)
+    return state.windows.last, part if final else None
+
+
+def _apply(job: Job, event: Event, now: float, publish: Callable[[JobState], None]) -> None:
+    match event:
+        case Upload(rank, message):
+            job.receive(rank, message, now)
+        case Heartbeat(rank):
+            job.state.roster.hear(rank, now)
+        case Presence(rank, True, ranks):
+            job.state.roster.join(rank, ranks, now)
+        case Presence(rank, False, _, closed):
+            job.state.roster.leave(rank, closed)
+        case Command(action, answer) if answer.set_running_or_notify_cancel():
+            try:
+                result = action(job, now)
+                # Before the answer, so that the status which follows a command shows it.
+                publish(job.state.snapshot())
+                answer.set_result(result)
+            except Exception as error:
+                answer.set_exception(error)
+
+
+def _guarded(job: Job, function: Callable[..., None], *args: Any) -> None:
+    try:
+        function(*args)
+    except Exception:
+        log.exception("job %s: skipped a step that failed", job.name)
+
+
+@dataclass(frozen=True)
+class Hello:
+    """What a rank says of itself when it connects."""
+
+    rank: int
+    ranks: int | None
+    token: str  # the same on all connections of one session
+    instance: int  # the start of the engine; 0 if the rank does not say
+    epoch: int  # grows each time that engine regroups
+
+    @classmethod
+    def parse(cls, hello: dict[Any, Any]) -> "Hello":
+        rank, ranks = hello["rank"], hello.get("ranks")
+        size = ranks or MAX_RANKS
+        if not (isinstance(rank, int) and isinstance(size, int) and 0 <= rank < size <= MAX_RANKS):
+            raise SchedulerError(f"there is no rank {rank!r:.20} of {size!r:.20}; a job has at most {MAX_RANKS} ranks.")
+        instance, epoch = hello.get("instance", 0), hello.get("epoch", 0)
+        if not (isinstance(instance, int) and isinstance(epoch, int)):
+            raise ProtocolError(f"its instance and epoch are {instance!r:.20} and {epoch!r:.20}, not whole numbers.")
+        return cls(rank, ranks or None, str(hello.get("token")), instance, epoch)
+
+    def follows(self, other: "Hello") -> bool:
+        """Whether this is a later group of the same engine."""
+        return self.instance == other.instance != 0 and self.epoch > other.epoch
+
+    def clashes(self, other: "Hello") -> bool:
+        same_rank = self.rank == other.rank and self.token != other.token
+        return same_rank or (None not in (self.ranks, other.ranks) and self.ranks != other.ranks)
+
+
+class InstructionQueue:
+    def __init__(self, on_call: Callable[[], None]) -> None:
+        self._on_call = on_call
+        self._items = NewestQueue(lambda item: item[0])
+
+    def get(self, timeout: float) -> object:
+        self._on_call()
+        return self._items.get(timeout=min(timeout, POLL_SECONDS))[1]
+
+    def put(self, item: object) -> None:
+        if isinstance(item, TaskPayload) and item.task_type is TaskType.UPDATE_LAYOUT:
+            self.put_plan(item)
+        elif self.qsize() >= MAX_INSTRUCTIONS:
+            raise queue.Full(f"{MAX_INSTRUCTIONS} instructions are waiting, so the rank is not reading them.")
+        else:
+            self._items.put((object(), item))
+
+    def put_plan(self, plan: object, kind: type = LayoutUpdate) -> None:
+        """Replaces the waiting instruction of its kind."""
+        self._items.put((kind, plan))
+
+    def qsize(self) -> int:
+        return self._items.qsize()
+
+
+class UploadQueue:
+    def __init__(self, runner: "Runner", rank: int, on_call: Callable[[], None]) -> None:
+        self._runner, self._rank, self._on_call = runner, rank, on_call
+        self.closed = False
+
+    def put(self, message: object) -> str:
+        """Returns why the rank's previous message was dropped, if it was, so that its own log says so too."""
+        self._on_call()
+        state = self._runner.snapshot.roster.ranks.get(self._rank)
+        refusal = state.refusal if state else ""
+        self._runner.inbox.put(Upload(self._rank, message))
+        return refusal
+
+    def goodbye(self) -> None:
+        """The rank is closing in good order."""
+        self.closed = True
+
+    def qsize(self) -> int:
+        with self._runner.inbox.mutex:
+            return sum(isinstance(e, Upload) and e.rank == self._rank for e in self._runner.inbox.queue.values())
+
+
+class RankSession:
+    """One connected rank: fresh queues, and the connections that may use them."""
+
+    def __init__(self, runner: "Runner", hello: Hello) -> None:
+        self.rank, self.hello = hello.rank, hello
+        self.connections: set[Connection] = set()
+        self.last_call = time.monotonic()
+        self.instructions = InstructionQueue(self._beat)
+        self.uploads = UploadQueue(runner, hello.rank, self._touch)
+        self._inbox = runner.inbox
+
+    def _touch(self) -> None:
+        self.last_call = time.monotonic()
+
+    def _beat(self) -> None:
+        self._touch()
+        self._inbox.put(Heartbeat(self.rank))
+
+
+class Runner:
+    """A job with a thread of its own, so that one job's planner never holds up another."""
+
+    def __init__(self, job: Job, recorder: Recorder | None, store: StateStore) -> None:
+        self.job, self._recorder, self._store = job, recorder, store
+        self._stored = store.jobs.get(job.name) or StoredState(job.state.orders)
+        self._retry_at = 0.0
+        self.restored = time.monotonic() if self._stored.attached else None
+        self.unsaved = ""  # why its state could not be written
+        self.snapshot = job.state.snapshot()
+        self.inbox = NewestQueue(event_key)
+        self.sessions: dict[int, RankSession] = {}
+        self._changed = threading.Condition()
+        self._closed = False
+        arguments = (job, self.inbox, self._broadcast, self._publish, *([recorder.add] if recorder else []))
+        self.thread = threading.Thread(target=run_job, args=arguments, name=JOB_THREAD + job.name, daemon=True)
+        self.thread.start()
+
+    def admit(self, connection: Connection, hello: Hello) -> RankSession:
+        rank, ranks, expected = hello.rank, hello.ranks, self.job.options.world_size
+        if expected and not hello.epoch and (rank >= expected or ranks not in (None, expected)):
+            has = f"{ranks} ranks" if ranks else f"a rank {rank}"
+            raise SchedulerError(f"the job has {has}, but the scheduler has --world_size {expected}. Drop it.")
+
+        def rival() -> Hello | None:
+            live = (
+                session for session in self.sessions.values() if time.monotonic() - session.last_call < LEASE_SECONDS
+            )
+            return next((session.hello for session in live if hello.clashes(session.hello)), None)
+
+        with self._changed:
+            self._follow_regroup(hello)
+            if not self._changed.wait_for(lambda: not rival(), _HANDOVER_SECONDS) and (holder := rival()):
+                held = f"rank {rank} is" if holder.rank == rank else f"a group of {holder.ranks} ranks is"
+                raise SchedulerError(
+                    f"refused by the scheduler: {held} already connected to job {self.job.name}. "
+                    "Stop the other engine, or give this one its own job name (EPLB_JOB)."
+                )
+            if self._closed:
+                raise ConnectionAbortedError  # the rank tries again, as after any lost connection
+            session = self.sessions.get(rank)
+            if session is None or session.hello.token != hello.token:
+                # Rivals that are still here have let their lease run out.
+                for lapsed in [other for other in self.sessions.values() if hello.clashes(other.hello)]:
+                    self.release(lapsed)
+                session = self.sessions[rank] = RankSession(self, hello)
+                self.inbox.put(Presence(rank, True, ranks))
+            if len(session.connections) >= MAX_CONNECTIONS_PER_RANK:
+                raise SchedulerError(f"rank {rank} is past the limit of {MAX_CONNECTIONS_PER_RANK} calls at a time.")
+            session.connections.add(connection)
+            return session
+
+    def _follow_regroup(self, hello: Hello) -> None:
+        """A new group takes all sessions at once, since a rank that it left behind may never give up its own."""
+        for session in list(self.sessions.values()):
+            if session.hello.follows(hello):
+                raise SchedulerError(
+                    f"refused by the scheduler: job {self.job.name} has regrouped since this rank joined. "
+                    "Give it the new group with regroup(), or stop it."
+                )
+            if hello.follows(session.hello):
+                session.uploads.goodbye()
+                self.release(session)
+
+    def release(self, session: RankSession) -> None:
+        """End a session as soon as one of its connections ends: a plan may have been lost with it."""
+        with self._changed:
+            while session.connections:
+                session.connections.pop().interrupt()
+            # Wakes the thread that is waiting for an instruction.
+            session.instructions.put_plan(None)
+            if self.sessions.get(session.rank) is session:
+                del self.sessions[session.rank]
+                self.inbox.put(Presence(session.rank, False, closed=session.uploads.closed))
+                self._changed.notify_all()
+
+    def _publish(self, snapshot: JobState) -> None:
+        # First, so that no plan leaves and no command is answered before a restart would know of it.
+        self._save(snapshot)
+        self.snapshot = snapshot
+
+    def _save(self, state: JobState) -> None:
+        failed = self.unsaved
+        attached = bool(state.roster.seen(closed=False)) if state.roster.ranks else self._stored.attached
+        changed = state.orders is not self._stored.orders or attached != self._stored.attached
+        if self._closed or not (changed or (failed and time.monotonic() >= self._retry_at)):
+            return
+        self._stored, self._retry_at, cause = StoredState(state.orders, attached), time.monotonic() + _RETRY_SECONDS, ""
+        try:
+            self._store.save(state.name, self._stored)
+        except FormatError as error:
+            cause = str(error)
+        if cause and cause != failed:
+            log.error("job %s: its state is not saved, which will be tried again: %s", state.name, cause)
+        self.unsaved = cause
+
+    def _broadcast(self, instruction: Instruction) -> None:
+        encoded = preencode(instruction)
+        for session in list(self.sessions.values()):
+            session.instructions.put_plan(encoded, type(instruction))
+
+    def ask(self, action: Callable[[Job, float], Any]) -> Any:
+        command = Command(action)
+        self.inbox.put(command)
+        try:
+            return command.answer.result(COMMAND_SECONDS - 5)
+        except NoAnswerError:
+            outcome = "was dropped" if command.answer.cancel() else "is still running"
+            raise SchedulerError(f"the planner of job {self.job.name} is busy, and the command {outcome}.") from None
+
+    def order(self, action: Callable[[Job, float], dict[str, Any]]) -> dict[str, Any]:
+        """`ask` for a change that --state keeps. The answer warns if it could not."""
+        self._retry_at = 0.0
+        answer: dict[str, Any] = self.ask(action)
+        if cause := self.unsaved:
+            return answer | {"warning": f"this is in force, but a restart of the scheduler would lose it: {cause}"}
+        return answer
+
+    def close(self) -> None:
+        """Raises if the recording cannot be saved."""
+        with self._changed:
+            self._closed = True
+            for session in list(self.sessions.values()):
+                self.release(session)
+        self.inbox.put(None)
+        # A planner in mid-run is not waited for; its thread is a daemon.
+        self.thread.join(1)
+        if self._recorder:
+            self._recorder.close()

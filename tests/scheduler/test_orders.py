@@ -1,0 +1,192 @@
+"""A job's side of drains, regroups and uneven layers, and the orders that outlast a scheduler."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scheduler_kit import EXPERTS, LAYERS, RANKS, Rig, traffic
+
+import eplb
+from eplb.core import InvalidArgumentError, SchedulerError, arrivals, check_layout, contiguous_layout, used_slots
+
+
+class Elastic(Rig):
+    """Ranks with slots enough to lose one of the four."""
+
+    def __init__(self, slots=6, **options):
+        super().__init__(**options)
+        self.layout = contiguous_layout(LAYERS, EXPERTS, RANKS, slots)
+        self.members, self.epoch, self.can_drain = [11, 12, 13, 14], 0, True
+
+    def reports(self, steps=None, **changes):
+        reports = super().reports(steps, epoch=self.epoch, can_drain=self.can_drain, **changes)
+        return [replace(report, member=self.members[report.rank]) for report in reports]
+
+    def do(self, command, *arguments):
+        answer = getattr(self.job, command)(self.now, *arguments)
+        if plan := self.take():
+            self.commit(plan)
+        self.run()
+        return answer
+
+    def regroup(self, members):
+        self.members, self.ranks, self.epoch, self.window = members, len(members), self.epoch + 1, -1
+        self.layout = contiguous_layout(LAYERS, EXPERTS, self.ranks, self.layout.shape[2])
+        for rank in range(self.ranks):
+            self.state.roster.join(rank, self.ranks, self.now)
+
+    def with_new_scheduler(self, orders):
+        twin = Elastic(orders=orders)
+        twin.layout, twin.version, twin.window = self.layout, self.version, self.window
+        return twin
+
+    @property
+    def empty(self):
+        check_layout(self.layout, EXPERTS, allow_empty=True)
+        return np.flatnonzero((self.layout < 0).all((0, 2))).tolist()
+
+
+def test_a_drained_rank_stays_empty_through_plans_and_rollbacks_until_it_is_undrained():
+    rig = Elastic()
+    rig.run(), rig.run()
+    before = rig.layout
+    answer = rig.job.drain(rig.now, [2])
+    assert rig.state.orders.drained == (2,) and not rig.state.window.empty_ranks
+    rig.commit(rig.take())
+    assert answer["drained"] == [2] and answer["moves"] == arrivals(before, rig.layout).sum() > 0
+    rig.run()
+    assert rig.empty == [2] and rig.state.window.empty_ranks == (2,) and rig.state.group.rank_loads[2] == 0
+    assert rig.run(traffic(hot=8)) and rig.empty == [2] and eplb.balance(traffic(hot=8), rig.layout) > 0.9
+    rig.run(traffic(hot=8))
+    while rig.state.orders.history:
+        rig.do("rollback")
+        assert rig.empty == [2]
+    rig.do("undrain", [2])
+    assert rig.layout.min() >= 0 and rig.state.orders.paused and rig.status["healthy"]
+
+
+def test_a_drain_ignores_pause_idleness_limits_and_price_and_is_sent_until_it_arrives():
+    rig = Elastic(max_moves=0)
+    rig.job.pause(rig.now)
+    rig.run(traffic() * 0, transfer_seconds=100.0, token_seconds=1e-9)
+    rig.job.drain(rig.now, [0])
+    assert rig.take()
+    rig.job.resume(rig.now)
+    rig.version += 1
+    assert rig.run(traffic() * 0) and rig.empty == [0]
+
+
+@pytest.mark.parametrize(
+    ("change", "ranks", "message"),
+    [
+        ({}, [0, 1], "4 slots are missing.*start the engine with 8 slots"),
+        ({}, [0, 1, 2, 3], "no rank would be left"),
+        ({}, [4], "no rank 4"),
+        ({}, [-1], "expected ranks"),
+        ({}, [], "at least one rank"),
+        ({"can_drain": False}, [0], "this engine cannot"),
+    ],
+)
+def test_a_drain_that_cannot_be_done_says_why_and_changes_nothing(change, ranks, message):
+    rig = Elastic()
+    vars(rig).update(change)
+    rig.run()
+    orders = rig.state.orders
+    with pytest.raises((SchedulerError, InvalidArgumentError), match=message):
+        rig.job.drain(rig.now, ranks)
+    assert rig.state.orders is orders and not rig.take()
+
+
+def test_ranks_that_cannot_drain_are_never_sent_an_empty_slot(caplog):
+    rig = Rig(down_ranks=[1])
+    assert not rig.run() and "gave up draining rank 1" in caplog.text
+    assert rig.run().layout.min() >= 0
+
+
+def test_a_new_scheduler_takes_up_stored_orders():
+    first = Elastic()
+    start = first.layout
+    first.run(), first.run(traffic(hot=8)), first.run(traffic(hot=8))
+    first.job.rollback(first.now)  # and dies before the plan goes out
+    goal = first.state.orders.goal
+    second = first.with_new_scheduler(first.state.orders)
+    assert second.run() and not arrivals(second.layout, goal).any() and not second.run(traffic(hot=4))
+    while second.state.orders.history:
+        second.do("rollback")
+    assert not arrivals(second.layout, start).any()
+
+
+def test_a_drain_outlasts_a_scheduler_without_state_and_a_restart_of_the_engine():
+    first = Elastic()
+    first.run(), first.run(), first.do("drain", [3])
+    second = first.with_new_scheduler(None)
+    second.run(traffic(hot=8))
+    assert second.empty == [3] and second.state.orders.history
+    restarted = Elastic(orders=second.state.orders)
+    restarted.instance, restarted.members = 2, [21, 22, 23, 24]
+    assert restarted.run() and restarted.empty == [3] and not restarted.state.orders.history
+
+
+def test_an_undrain_that_had_not_begun_outlasts_the_scheduler():
+    first = Elastic()
+    first.run(), first.run(), first.do("drain", [3])
+    first.job.undrain(first.now, [3])
+    second = first.with_new_scheduler(first.state.orders)
+    assert second.run() and not second.empty
+
+
+@pytest.mark.parametrize("members", [[11, 13, 14], [11, 13, 14, 15], [15, 11, 12, 13, 14]], ids=str)
+def test_a_job_keeps_its_history_and_totals_through_a_regroup(members):
+    rig = Elastic()
+    start = rig.layout
+    rig.run(token_seconds=1e-6)
+    rig.job.pause(rig.now)
+    rig.run(token_seconds=1e-6, experts_moved=5)
+    saved = rig.state.seconds_saved
+    rig.regroup(members)
+    assert not rig.run() and rig.state.orders.paused and rig.status["regroups"] == 1
+    assert rig.state.seconds_saved == saved > 0 and rig.state.departed_moves == 5 * (12 not in members)
+    rig.do("rollback")
+    assert not rig.empty and rig.layout.min() >= 0 and rig.status["healthy"]
+    survivors = [(rank, member - 11) for rank, member in enumerate(members) if member < 15]
+    changed = sum(arrivals(start[:, was], rig.layout[:, rank]).sum() for rank, was in survivors)
+    assert changed == (2 * LAYERS if len(members) == 3 else 0)
+    rig.job.resume(rig.now)
+    assert rig.run()
+
+
+@pytest.mark.parametrize(("members", "drained"), [([12, 13, 14, 15], [1]), ([11, 12, 14], [])])
+def test_a_drain_follows_its_rank_through_a_regroup(members, drained):
+    rig = Elastic()
+    rig.run(), rig.run(), rig.do("drain", [2])
+    rig.regroup(members)
+    rig.run()
+    assert rig.empty == drained == list(rig.state.orders.drained) and rig.status["healthy"]
+
+
+def uneven(narrow=6, wide=8):
+    layout = contiguous_layout(LAYERS, EXPERTS, RANKS, wide)
+    layout[0, :, narrow:] = -1
+    return layout
+
+
+def test_layers_keep_their_own_slots_through_plans_and_drains():
+    rig = Elastic()
+    rig.layout = uneven()
+    assert rig.run() and eplb.balance(traffic(), rig.layout) > 0.9
+    rig.run(), rig.do("drain", [1])
+    assert rig.empty == [1] and used_slots(rig.layout).tolist() == [6, 8]
+    with pytest.raises(SchedulerError, match="4 slots are missing"):
+        rig.job.drain(rig.now, [2])
+    rig.do("undrain", [1])
+    assert np.array_equal(rig.layout < 0, uneven() < 0)
+
+
+@pytest.mark.parametrize(("narrow", "fits"), [(6, True), (5, False)])
+def test_a_warm_start_needs_the_layers_own_slots(narrow, fits, caplog):
+    saved = uneven(narrow)[:, ::-1]
+    rig = Elastic(warm_start=saved)
+    rig.layout = uneven()
+    rig.run(traffic() * 0)
+    assert np.array_equal(np.sort(rig.layout), np.sort(saved)) == fits
+    assert ("5 slots a rank in layer 0, but the ranks have 6" in caplog.text) != fits

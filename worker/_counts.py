@@ -1,0 +1,368 @@
+"""From each step's counts to reports. The forward thread only fills rows; the daemon thread adds them up."""
+
+import time
+from collections import deque
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from eplb.wire import LARGE_STEP, PHASES, PartialReport, Report, ShiftReport, ShiftRequest, WindowReport
+
+from ._device import Device
+from ._engine import Engine
+from ._migration import Live
+from ._staging import Staging
+
+BLOCK_STEPS = 16
+_MOST_BLOCKS = 8
+_PHASE_CODES = {None: 0} | {phase: code for code, phase in enumerate(PHASES, 1)}
+_SAMPLES = 8
+_MOST_RARE = 8
+_MOST_DESCRIBED = 1 << 16  # steps; in a longer window each sample stands for an equal part
+_IDLE_GAP = 3  # times a quick step's time
+_PREFILL = 1 + PHASES.index("prefill")
+_TAILS_KEPT = 2
+_TIMES_KEPT = 256
+
+WATCHED_STEPS = 8
+_WATCHED_LAYERS = 8  # a shift shows in all of them
+_LEAST_SHIFT = 0.01  # squared distance; about a fifth more or less for every expert
+_UNUSUAL = 3.0  # times the distance that this traffic usually covers between two looks
+_NEW_WEIGHT = 0.25
+
+
+@dataclass
+class CountBuffer:
+    """A block of consecutive steps within one window."""
+
+    counts: torch.Tensor  # [steps, layers, experts]
+    rows: tuple[torch.Tensor, ...]  # its views, made once
+    index: int = 0  # of the window
+    start: int = 0  # the position of its first step in the window
+    phases: list[int] = field(default_factory=list)  # one for each step so far
+    steps: int = 0  # those that were counted
+    seconds: list[float] = field(default_factory=list)  # since the step before, for each of those
+    closed: Any = None  # the event after its last count
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.phases)
+
+
+class CountWindows:
+    """The forward thread fills one block while the daemon thread downloads and clears the others."""
+
+    def __init__(self, engine: Engine, device: Device, interval: int) -> None:
+        self._engine, self._device, self.interval = engine, device, interval
+        self._steps = min(BLOCK_STEPS, interval)
+        shape = (self._steps, len(engine.start_layout), engine.num_experts)
+        blocks = min(2 * -(-interval // self._steps), _MOST_BLOCKS)
+        self._blocks = [
+            CountBuffer(each, each.unbind()) for each in (device.zeros(shape, torch.int32) for _ in range(blocks))
+        ]
+        self.open, self._free = self._blocks[0], deque(self._blocks[1:])
+        self._host = None if device.is_host else device.pinned(shape, torch.int32)
+        self.skipped = 0
+        self._last_step: float | None = None
+        self.forget()
+
+    @property
+    def awaits_download(self) -> bool:
+        return len(self._free) + 1 < len(self._blocks)
+
+    def forget(self) -> None:
+        """Drop the counts that are still on the device. The window ends on time, or pauses could stop all reports."""
+        with torch.inference_mode():
+            self._engine.take_counts(None)
+        # The free ones too, since a sleep may have left anything in them.
+        for block in (self.open, *self._free):
+            block.counts.zero_()
+        self.open.steps, self._last_step = 0, None
+
+    def end_step(self, count: bool, phase: str | None = None) -> CountBuffer | None:
+        """Returns the block that this step fills, which belongs to the daemon thread until `give_back`."""
+        block, now = self.open, time.perf_counter()
+        self._engine.take_counts(block.rows[len(block.phases)] if count else None)
+        block.phases.append(_PHASE_CODES[phase])
+        block.steps += count
+        if count and self._last_step is not None:
+            block.seconds.append(now - self._last_step)
+        self._last_step = now
+        end = block.end
+        if len(block.phases) < self._steps and end < self.interval:
+            return None
+        handed = bool(self._free)
+        if handed:
+            block.closed = self._device.mark()
+            following = self._free.popleft()
+        else:
+            self.skipped += end == self.interval
+            following = block
+            block.counts.zero_()
+        following.index, following.start = block.index + end // self.interval, end % self.interval
+        following.phases, following.steps, following.seconds = [], 0, []
+        self.open = following
+        return block if handed else None
+
+    def so_far(self) -> CountBuffer:
+        """The open block as it is now, for a report that was asked for from outside."""
+        block = self.open
+        return replace(block, phases=block.phases[:], seconds=block.seconds[:], closed=self._device.mark())
+
+    def download(self, block: CountBuffer) -> np.ndarray:
+        """`[steps, layers, experts]`, valid until the next download or `give_back`."""
+        if self._host is None:
+            return block.counts.numpy()[: len(block.phases)]
+        with self._device.side(after=block.closed):
+            self._host.copy_(block.counts, non_blocking=True)
+        self._device.finish()
+        return self._host.numpy()[: len(block.phases)]
+
+    def give_back(self, block: CountBuffer) -> None:
+        try:
+            with self._device.side(after=block.closed):
+                block.counts.zero_()
+            self._device.finish()
+        finally:
+            self._free.append(block)
+
+
+def sample_positions(seed: list[int], interval: int) -> np.ndarray:
+    """One step at random from each eighth of the window, so that no position is favoured. Alike on all ranks."""
+    samples = min(_SAMPLES, interval)
+    edges = np.arange(samples + 1) * interval // samples
+    return np.random.default_rng(seed).integers(edges[:-1], edges[1:])
+
+
+def busy_seconds(seconds: list[float]) -> float:
+    """The mean time between steps, less those that waited for a request. Up to three quarters of them may have."""
+    if not seconds:
+        return 0.0
+    ordered = np.sort(seconds)
+    return float(ordered[ordered <= _IDLE_GAP * ordered[(len(ordered) - 1) // 4]].mean())
+
+
+def step_tokens(rows: np.ndarray, total: np.ndarray) -> np.ndarray:
+    """`[steps]`. Every layer sees a step's tokens, so reading the busiest is enough."""
+    layers = total.sum(-1)
+    return rows[:, layers.argmax()].sum(-1) * (layers.sum() / max(layers.max(), 1))
+
+
+def _narrow(counts: np.ndarray) -> np.ndarray:
+    # Most counts fit a byte or two, and reports are the bulk of the scheduler's traffic.
+    return counts.astype(np.min_scalar_type(counts.max(initial=0)))
+
+
+class StepTally:
+    def __init__(self, index: int, shape: tuple[int, int], sampled: np.ndarray) -> None:
+        self.index, self._sampled = index, sampled
+        self.end = 0
+        self._steps = 0
+        self._total = np.zeros(shape, np.int64)
+        self._samples = np.zeros((len(sampled), *shape), np.int32)
+        self._tokens: list[float] = []
+        self._phases: list[int] = []
+        self._least = np.inf  # tokens of a busy step
+        self._largest: dict[int, np.ndarray] = {}
+
+    def add(self, start: int, rows: np.ndarray, phases: list[int], counted: int) -> np.ndarray:
+        """Take in the steps from position `start` on, and return their tokens. `rows` is not kept."""
+        # Summing in 64 bits takes three times as long, and no block has 2 billion tokens for one expert.
+        total = rows.sum(0, dtype=rows.dtype)
+        tokens = step_tokens(rows, total)
+        self._total += total
+        self._steps += counted
+        self.end = start + len(rows)
+        inside = (start <= self._sampled) & (self._sampled < self.end)
+        self._samples[inside] = rows[self._sampled[inside] - start]
+        if self.end <= _MOST_DESCRIBED:
+            lost = [0] * (start - len(self._tokens))
+            self._tokens += lost + tokens.tolist()
+            self._phases += lost + phases
+            self._keep_largest(start, rows)
+        return tokens
+
+    def _keep_largest(self, start: int, rows: np.ndarray) -> None:
+        # Which are rare is known only at the window's end, when the rows are gone.
+        tokens, prefill = np.array(self._tokens[start:]), np.equal(self._phases[start:], _PREFILL)
+        self._least = tokens.min(initial=self._least, where=tokens > 0)
+        candidates = start + np.flatnonzero((tokens > LARGE_STEP * self._least) | (prefill & (tokens > 0)))
+        new = sorted({*candidates.tolist()} - {*self._sampled.tolist()})
+        kept = sorted([*self._largest, *new], key=lambda at: (self._phases[at] != _PREFILL, -self._tokens[at]))
+        self._largest = {
+            at: self._largest[at] if at in self._largest else rows[at - start].copy() for at in kept[:_MOST_RARE]
+        }
+
+    def fields(self) -> dict[str, Any]:
+        """The fields of a `LoadReport` that describe the steps."""
+        reached = self._sampled < self.end
+        counts = {"window": self.index, "end": self.end, "steps": self._steps, "total": _narrow(self._total)}
+        counts["samples"] = _narrow(self._samples[reached])
+        if self.end > _MOST_DESCRIBED:
+            parts = max(int(reached.sum()), 1)
+            tokens, phases = np.full(parts, self._total.sum() / parts), np.zeros(parts, np.uint8)
+            positions, largest = np.arange(reached.sum()), []
+        else:
+            tokens, phases = np.array(self._tokens, np.float32), np.array(self._phases, np.uint8)
+            positions, largest = self._sampled[reached], sorted(self._largest)
+        usual = np.median(tokens[tokens > 0]) if tokens.any() else 0
+        prefill = (phases == _PREFILL) & (tokens > 0)
+        few_prefills = prefill & (prefill.sum() <= _MOST_RARE)
+        rare = [at for at in largest if tokens[at] > LARGE_STEP * usual or few_prefills[at]]
+        return counts | {
+            "step_tokens": tokens,
+            "step_phases": phases,
+            "sample_steps": positions,
+            "rare": _narrow(np.array([self._largest[at] for at in rare], np.int32)),
+            "rare_steps": np.array(rare, np.int64),
+        }
+
+
+def _roots(rows: np.ndarray) -> np.ndarray:
+    """The square root of each expert's share. Counting noise is then the same for busy and for quiet experts."""
+    counts = rows.sum(0, dtype=rows.dtype).astype(np.float32)
+    counts /= np.maximum(counts.sum(-1, keepdims=True), 1)
+    return np.sqrt(counts, out=counts)
+
+
+def _distance(one: np.ndarray, other: np.ndarray) -> float:
+    return float(np.square(one - other).sum()) / len(one)
+
+
+class ShiftWatch:
+    """Notices a shift in traffic: when both halves of the last steps are alike, and unlike those before."""
+
+    def __init__(self) -> None:
+        self._before: np.ndarray | None = None
+        self._usual = 0.0
+
+    def sees_shift(self, rows: np.ndarray, tokens: np.ndarray) -> bool:
+        busy = tokens > 0
+        if 2 * busy.sum() < WATCHED_STEPS:
+            return False
+        ordinary = busy & (tokens <= LARGE_STEP * np.sort(tokens[busy])[busy.sum() // 2])
+        rows = rows[:, :: -(-rows.shape[1] // _WATCHED_LAYERS)]
+        first, second = map(_roots, np.array_split(rows if ordinary.all() else rows[ordinary], 2))
+        before, now = self._before, (first + second) / 2
+        if before is None:
+            self._before = now
+            return False
+        noise = _distance(first, second)  # of two halves, so half of it is in each distance from `before`
+        shift = max(min(_distance(first, before), _distance(second, before)) - noise / 2, 0.0)
+        seen = shift > max(_LEAST_SHIFT, noise, _UNUSUAL * self._usual)
+        self._before = now if seen else before + _NEW_WEIGHT * (now - before)
+        self._usual += _NEW_WEIGHT * (shift - self._usual)
+        return seen
+
+
+class Identity(NamedTuple):
+    """The fields of a report that change only at a regroup."""
+
+    rank: int
+    instance: int
+    nodes: int
+    groups: int
+    epoch: int = 0
+    member: int = 0
+
+
+@dataclass
+class _Tail:
+    """The last steps of a block, kept in case the other ranks see a shift in them."""
+
+    rows: np.ndarray
+    phases: list[int]
+    live: Live
+
+
+class Reporter:
+    def __init__(self, windows: CountWindows, engine: Engine, staging: Staging, identity: Identity) -> None:
+        self.windows, self.identity = windows, identity
+        self.first_window = 0  # earlier ones are not reported
+        self._engine, self._staging = engine, staging
+        self._shape = (len(engine.start_layout), engine.num_experts)
+        self._tally = self._new_tally(0)
+        self._watch = ShiftWatch()
+        self._tails: dict[tuple[int, int], _Tail] = {}
+        self._wanted: tuple[int, int] | None = None
+        self._seconds: list[float] = []
+        self._token_seconds = self._step_seconds = 0.0
+
+    def after_block(self, block: CountBuffer, live: Live) -> WindowReport | ShiftReport | None:
+        """`live` is what the rank served when the block ended."""
+        try:
+            return self._take_block(block, live) if block.index >= self.first_window else None
+        finally:
+            self.windows.give_back(block)
+
+    def on_request(self, request: ShiftRequest) -> ShiftReport | None:
+        self._wanted = request.window, request.end  # this rank may be a step behind those that saw it
+        return self._shift_report(self._wanted)
+
+    def so_far(self, block: CountBuffer, live: Live) -> PartialReport:
+        tally = deepcopy(self._tally) if self._tally.index == block.index else self._new_tally(block.index)
+        if block.start >= tally.end:
+            tally.add(block.start, self.windows.download(block), block.phases, block.steps)
+        return PartialReport(**self._timings(), **self._standing(live), **tally.fields())
+
+    def without_counts(self, live: Live) -> Report:
+        """It uses no device, so any thread may call it."""
+        return Report(**self._standing(live), window=self.windows.open.index)
+
+    def _new_tally(self, index: int) -> StepTally:
+        return StepTally(index, self._shape, sample_positions([self.identity.instance, index], self.windows.interval))
+
+    def _take_block(self, block: CountBuffer, live: Live) -> WindowReport | ShiftReport | None:
+        rows = self.windows.download(block)
+        if self._tally.index != block.index:
+            self._tally = self._new_tally(block.index)
+        tokens = self._tally.add(block.start, rows, block.phases, block.steps)
+        self._seconds = (self._seconds + block.seconds)[-_TIMES_KEPT:]
+        key, shifted = (block.index, block.end), False
+        # A short window is itself as quick as a report of a shift.
+        if self.windows.interval > BLOCK_STEPS and len(rows) >= WATCHED_STEPS:
+            last = slice(-WATCHED_STEPS, None)
+            self._tails[key] = _Tail(rows[last].copy(), block.phases[last], live)
+            self._tails = dict(list(self._tails.items())[-_TAILS_KEPT:])
+            shifted = self._watch.sees_shift(rows[last], tokens[last])
+        if block.end == self.windows.interval:
+            return WindowReport(**self._timings(), **self._standing(live), **self._tally.fields(), shifted=shifted)
+        return self._shift_report(key) if shifted or key == self._wanted else None
+
+    def _shift_report(self, key: tuple[int, int]) -> ShiftReport | None:
+        if (tail := self._tails.pop(key, None)) is None:
+            return None  # already sent, too old, or yet to come
+        tally = StepTally(key[0], self._shape, np.arange(WATCHED_STEPS))
+        tally.add(0, tail.rows, tail.phases, int(tail.rows.any((1, 2)).sum()))
+        self._step_seconds = self._step_seconds or busy_seconds(self._seconds)
+        return replace(ShiftReport(**self._standing(tail.live), **tally.fields()), end=key[1])
+
+    def _timings(self) -> dict[str, Any]:
+        rows, seconds = self._engine.take_timings()
+        self._token_seconds = seconds / rows if rows else self._token_seconds
+        self._step_seconds = busy_seconds(self._seconds) or self._step_seconds
+        # A short window has too few steps to tell an idle gap by.
+        self._seconds = self._seconds[-BLOCK_STEPS:]
+        return {"timed_rows": rows}
+
+    def _standing(self, live: Live) -> dict[str, Any]:
+        engine, staging = self._engine, self._staging
+        return dict(
+            **self.identity._asdict(),
+            mode=engine.mode,
+            dispatch=engine.dispatch,
+            can_drain=bool(engine.can_drain),
+            wake_cost=engine.wake_cost,
+            layout=live.layout,
+            version=live.version,
+            plans_committed=live.plans_committed,
+            experts_moved=live.experts_moved,
+            bytes_moved=staging.bytes_moved,
+            expert_bytes=staging.expert_bytes,
+            transfer_seconds=staging.transfer_seconds,
+            token_seconds=self._token_seconds,
+            step_seconds=self._step_seconds,
+        )

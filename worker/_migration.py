@@ -1,0 +1,385 @@
+"""One rank's way from a plan to a committed layout. No torch and no I/O.
+
+A plan is cut into commits that fit the staging pool, each a valid layout. Every rank gets the same cut.
+The daemon thread calls `propose` and `advance`; the forward thread calls `freeze`, then `settle` or `thaw`.
+Whoever holds the pool's lock owns the staged commit, and neither thread ever waits for it.
+"""
+
+import enum
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from eplb.core import EplbError, InvalidArgumentError, TransferError, check_layout, keep_slots
+from eplb.wire import plan_id
+
+from ._health import Doubt, Health
+
+log = logging.getLogger("eplb.worker")
+
+# That a rank waits with a staged commit before it gives the plan up.
+MOST_STEPS_STAGED = 2000
+
+
+class Move(NamedTuple):
+    layer: int
+    rank: int
+    slot: int
+    expert: int  # -1 empties the slot, which takes no copy
+    sender: int  # -1 when experts come from the host store
+
+
+def check_target(
+    layout: ArrayLike, experts: int, shape: tuple[int, ...], widths: Sequence[int] | None, allow_twice: bool = False
+) -> np.ndarray:
+    """Return `layout` once the slots can hold it. `widths` is each layer's slots, or None if none may be empty."""
+    checked = check_layout(layout, experts, allow_twice=allow_twice, allow_empty=True)
+    if checked.shape != shape:
+        raise InvalidArgumentError(f"the layout has shape {checked.shape}, but [layers, ranks, slots] is {shape} here.")
+    if widths is None and checked.min() < 0:
+        raise InvalidArgumentError(
+            "the layout has empty slots (-1), but this engine's tables do not take them (Engine.can_drain is false)."
+        )
+    for layer, width in enumerate(widths or ()):
+        if (checked[layer, :, width:] >= 0).any():
+            raise InvalidArgumentError(
+                f"layer {layer} has {width} slots on a rank, but the layout uses more. Pad it with -1 at the end."
+            )
+    return checked
+
+
+class _Budget:
+    """What each rank receives and sends in one commit."""
+
+    def __init__(self, ranks: int, capacity: int, hosts: Sequence[int] | None) -> None:
+        self._capacity, self._hosts = capacity, hosts
+        self._received, self._sent = [0] * ranks, [0] * ranks
+        self.moves: list[Move] = []
+
+    def take(self, layer: int, live: np.ndarray, changes: list[tuple[int, int, int]]) -> bool:
+        """Add all the changes `(rank, slot, expert)`, or none if they do not fit."""
+        received, sent, moves = self._received.copy(), self._sent.copy(), []
+        for rank, slot, expert in changes:
+            sender = -1
+            if expert >= 0 and (hosts := self._hosts):
+                holders = np.nonzero(live == expert)[0].tolist()
+                sender = min((sent[h] >= self._capacity, hosts[h] != hosts[rank], sent[h], h) for h in holders)[-1]
+                sent[sender] += 1
+            received[rank] += expert >= 0
+            moves.append(Move(layer, rank, slot, expert, sender))
+        if max(*received, *sent) > self._capacity:
+            return False
+        self._received, self._sent = received, sent
+        self.moves += moves
+        return True
+
+
+def _chains(live: np.ndarray, target: np.ndarray) -> Iterator[list[tuple[int, int, int]]]:
+    """Groups of changes that lose no expert and give each rank at most one."""
+    layout = live.copy()
+    while (changed := np.argwhere((wanted := keep_slots(layout, target)) != layout)).size:
+        rank, slot = changed[0].tolist()
+        chain = [(rank, slot, int(wanted[rank, slot]))]
+        # An expert's last copy may leave only if it arrives somewhere else in the same commit.
+        while (leaving := int(layout[rank, slot])) >= 0 and np.count_nonzero(layout == leaving) == 1:
+            rank, slot = np.argwhere(wanted == leaving)[0].tolist()
+            visited = [change[0] for change in chain]
+            if rank in visited:
+                start = visited.index(rank)
+                chain = [(rank, chain[start][1], leaving), *chain[start + 1 :]]
+                break
+            chain.append((rank, slot, leaving))
+        for rank, slot, expert in chain:
+            layout[rank, slot] = expert
+        yield chain
+
+
+def next_moves(live: np.ndarray, target: np.ndarray, capacity: int, hosts: Sequence[int] | None = None) -> list[Move]:
+    """The next commit towards `target`; none once every rank holds its experts of it.
+
+    No rank receives more than `capacity` experts. With `hosts`, the host of each rank, experts come from other
+    ranks: from the same host if possible, and no rank sends more than `capacity`, which must then be 2 or more.
+    """
+    budget = _Budget(live.shape[1], capacity, hosts)
+    for layer in np.flatnonzero((np.sort(live) != np.sort(target)).any((1, 2))).tolist():
+        wanted = keep_slots(live[layer], target[layer])
+        changes = [(r, s, int(wanted[r, s])) for r, s in np.argwhere(live[layer] != wanted).tolist()]
+        if budget.take(layer, live[layer], changes):
+            continue
+        # A layer is cut only when it is too large alone: half a layer's moves can be worse than none.
+        if not budget.moves:
+            for chain in _chains(live[layer], wanted):
+                if not budget.take(layer, live[layer], chain):
+                    break
+        break
+    return budget.moves
+
+
+class Readiness(enum.IntEnum):
+    EMPTY = 0
+    UNLINKED = 1  # an exchange failed, so the ranks must connect again before the next
+    PACKED = 2  # what other ranks need is ready to send
+    STAGED = 3  # what this rank needs is in the pool
+    RECEIVING = 4  # between the last two; never offered
+
+
+class Live(NamedTuple):
+    """Replaced whole at a commit, so that the daemon thread never sees half of one."""
+
+    layout: np.ndarray
+    version: int = 0
+    last_plan: int = 0
+    plans_committed: int = 0
+    experts_moved: int = 0
+
+
+class _Target(NamedTuple):
+    id: int
+    layout: np.ndarray
+    experts_per_step: float
+
+
+@dataclass(frozen=True)
+class Commit:
+    id: int
+    plan: int
+    before: np.ndarray
+    layout: np.ndarray
+    moves: list[Move]
+    arriving: list[Move]  # on this rank, in the order of the pool's rows
+    completes_plan: bool
+
+
+class Mover(Protocol):
+    capacity: int
+    expert_bytes: int
+    hosts: Sequence[int] | None  # of each rank, when experts come from other ranks
+
+    def stage(self, commit: Commit) -> None:
+        """Daemon thread: fill the pool from the store, or pack what other ranks need."""
+
+    def exchange(self, commit: Commit) -> None:
+        """Forward thread, at the same step on all ranks: start the sends and receives."""
+
+    def receive(self, commit: Commit) -> None:
+        """Daemon thread: wait for the exchange."""
+
+    def apply(self, commit: Commit) -> None:
+        """Forward thread: copy from the pool into the slots and tables."""
+
+
+class Migration:
+    def __init__(
+        self,
+        layout: np.ndarray,
+        experts: int,
+        rank: int,
+        mover: Mover,
+        wake: Callable[[], None] = lambda: None,
+        widths: Sequence[int] | None = None,
+        reconnect: Callable[[np.ndarray], None] = lambda layout: None,
+        health: Health | None = None,
+    ) -> None:
+        """`wake` asks the daemon thread to call `advance`. With `widths`, each layer's slots, slots may be empty.
+
+        `reconnect` makes the links for the exchange anew; all ranks call it at one step.
+        """
+        self.live, self._widths, self._health = Live(layout), widths, health or Health()
+        self._experts, self._rank, self._mover, self._wake = experts, rank, mover, wake
+        self._pool_lock = threading.Lock()
+        self._target: _Target | None = None
+        self._commit: Commit | None = None
+        self._readiness = Readiness.EMPTY
+        self._frozen = False
+        self._waited = 0.0
+        self._last_commit = (0, 0)  # its step, and the experts that it brought to this rank
+        self._reconnect, self.unlinked = reconnect, False
+
+    @property
+    def staged(self) -> bool:
+        return self._commit is not None
+
+    @property
+    def pending_plan(self) -> int:
+        return self.pending_since(self.live)
+
+    def pending_since(self, live: Live) -> int:
+        target = self._target
+        return 0 if target is None or target.id == live.last_plan or self._health.stopped else target.id
+
+    def propose(self, base_version: int, layout: np.ndarray, max_bytes_per_step: float = 0) -> None:
+        """Move towards `layout` from now on, unless it is a repeat or was planned from an older version."""
+        live = self.live
+        if base_version != live.version and np.shape(layout) != live.layout.shape:
+            return  # from before a regroup
+        layout = check_target(layout, self._experts, live.layout.shape, self._widths)
+        if not max_bytes_per_step >= 0:
+            raise InvalidArgumentError(f"the plan's max_bytes_per_step is {max_bytes_per_step}.")
+        proposed = plan_id(base_version, layout)
+        if proposed in (self.pending_plan, live.last_plan):
+            log.debug("rank %d skips a repeated plan", self._rank)
+        elif base_version != live.version:
+            log.info("rank %d skips a plan for version %s at version %d", self._rank, base_version, live.version)
+        else:
+            self._waited = 0
+            self._target = _Target(proposed, layout, max_bytes_per_step / self._mover.expert_bytes or np.inf)
+
+    def advance(self) -> None:
+        """Do the next piece of staging. After an error the plan is dropped and the live layout stays."""
+        # Taken only for real work, since a meeting that finds the lock held is lost. A thaw wakes this thread again.
+        if not self._has_work() or not self._pool_lock.acquire(blocking=False):
+            return
+        try:
+            self._advance()
+        except BaseException:
+            self._target, self._commit, self._readiness = None, None, Readiness.EMPTY
+            raise
+        finally:
+            self._pool_lock.release()
+
+    def _has_work(self) -> bool:
+        if (commit := self._commit) is None:
+            return bool(self.pending_plan)
+        return (
+            self._readiness is Readiness.RECEIVING
+            or commit.plan != self.pending_plan
+            or self._waited >= MOST_STEPS_STAGED
+        )
+
+    def _receive(self, commit: Commit) -> None:
+        self.unlinked = True  # and stays so after an error: a wait that timed out has broken the group
+        self._mover.receive(commit)
+        self.unlinked = False
+
+    def _advance(self) -> None:
+        if self._commit and self._readiness is Readiness.RECEIVING:
+            self._receive(self._commit)
+            self._readiness = Readiness.STAGED
+        if self._commit and self._commit.plan != self.pending_plan:
+            self._commit, self._readiness = None, Readiness.EMPTY
+        if self._commit and self._waited >= MOST_STEPS_STAGED:
+            raise TransferError(f"a plan was dropped after {MOST_STEPS_STAGED} steps: another rank never had it ready.")
+        if self._commit is None and self._target and self.pending_plan:
+            commit = self._next_commit(self._target)
+            if commit.moves:
+                self._mover.stage(commit)
+                packed = Readiness.UNLINKED if self.unlinked else Readiness.PACKED
+                self._readiness, self._commit = packed if self._mover.hosts else Readiness.STAGED, commit
+            else:
+                self._target = None
+
+    def _next_commit(self, target: _Target) -> Commit:
+        mover, live = self._mover, self.live
+        capacity = int(min(mover.capacity, max(target.experts_per_step, 2 if mover.hosts else 1)))
+        moves = next_moves(live.layout, target.layout, capacity, mover.hosts)
+        layout = live.layout.copy()
+        for move in moves:
+            layout[move.layer, move.rank, move.slot] = move.expert
+        arriving = [move for move in moves if move.rank == self._rank and move.expert >= 0]
+        return Commit(
+            id=plan_id(live.version + target.id, layout),
+            plan=target.id,
+            before=live.layout,
+            layout=layout,
+            moves=moves,
+            arriving=arriving,
+            completes_plan=np.array_equal(np.sort(layout), np.sort(target.layout)),
+        )
+
+    def offer(self, step: int) -> tuple[int, Readiness]:
+        """The id and readiness of the commit that this rank could vote for after `step`, or 0. Safe on any thread."""
+        commit, target = self._commit, self._target
+        if (
+            commit is None
+            or target is None
+            or not self._health.may_move
+            or self._is_resting(step, target)
+            or self._has_work()
+        ):
+            return 0, Readiness.EMPTY
+        return commit.id, self._readiness
+
+    def _is_resting(self, step: int, target: _Target) -> bool:
+        """By the limit of the plan at hand, so that an earlier plan's limit ends with that plan."""
+        last_step, experts = self._last_commit
+        return step - last_step < experts / target.experts_per_step
+
+    def note_waiting(self) -> None:
+        """A step has passed with a commit staged."""
+        target = self._target
+        # Under a limit on the bytes per step, the ranks are meant to rest between commits.
+        self._waited += 1 if target is None else min(1, target.experts_per_step / self._mover.capacity)
+        if self._waited >= MOST_STEPS_STAGED:
+            self._wake()
+
+    def freeze(self, commit_id: int, readiness: int) -> bool:
+        """Hold on to the staged commit until `settle` or `thaw`, if it is this one and at least so ready."""
+        if not self._pool_lock.acquire(blocking=False):
+            return False
+        self._frozen = True
+        commit = self._commit
+        if commit and commit.id == commit_id and self._readiness >= readiness and not self._has_work():
+            return True
+        self.thaw()
+        return False
+
+    def thaw(self) -> None:
+        if self._frozen:
+            self._frozen = False
+            self._pool_lock.release()
+            self._wake()
+
+    def settle(self, agreed: Readiness, step: int) -> None:
+        """Act on a vote that was won: `agreed` is the readiness that every rank has with the frozen commit."""
+        commit, self._waited = self._commit, 0
+        assert self._frozen and commit is not None
+        try:
+            if agreed is Readiness.STAGED:
+                with self._health.doubt_on_error(Doubt.LAYOUT, "a commit failed half way", writes_slots=True):
+                    self._mover.apply(commit)
+                self._record(commit)
+                self._commit, self._last_commit = None, (step, len(commit.arriving))
+            elif agreed is Readiness.PACKED:
+                self._readiness = Readiness.RECEIVING
+                self._mover.exchange(commit)
+            else:
+                self._commit, self.unlinked = None, True
+                try:
+                    self._reconnect(self.live.layout)
+                    self.unlinked = False
+                except (EplbError, RuntimeError) as error:  # no slot has changed, so serving goes on
+                    log.warning("rank %d could not connect to the others again: %s", self._rank, error)
+        finally:
+            self.thaw()
+
+    def _record(self, commit: Commit) -> None:
+        live = self.live
+        self.live = Live(
+            commit.layout,
+            live.version + 1,
+            commit.plan if commit.completes_plan else live.last_plan,
+            live.plans_committed + commit.completes_plan,
+            live.experts_moved + len(commit.arriving),
+        )
+
+    def unstage(self) -> None:
+        """Forget what is staged; the plan is staged afresh later. Both threads must be at rest."""
+        commit, readiness = self._commit, self._readiness
+        self._commit, self._readiness = None, Readiness.EMPTY
+        if commit and readiness is Readiness.RECEIVING:
+            self._receive(commit)
+
+    def adopt(self, layout: np.ndarray, version: int) -> None:
+        """The slots were filled anew, with `layout`. Both threads must be at rest."""
+        if version != self.live.version or not np.array_equal(layout, self.live.layout):
+            self.live, self._target = self.live._replace(layout=layout, version=version), None
+
+    def forget_limited_plan(self) -> None:
+        """Daemon thread, when the scheduler may be a new one: a mistyped limit must not outlive its scheduler."""
+        if self._target and self._target.experts_per_step != np.inf:
+            self._target = None

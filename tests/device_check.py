@@ -1,0 +1,88 @@
+"""Run the doctor, the GPU tests and the benchmarks on one CUDA device, from a checkout and with nothing installed.
+
+python3 tests/device_check.py [--report FILE] [--wheels FOLDER]
+"""
+
+import argparse
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import zipfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+_MACHINE = """
+import importlib.util, sys
+needed = "torch triton numpy numba msgpack pydantic typer rich psutil yaml safetensors prometheus_client pytest"
+missing = [name for name in [*needed.split(), "pytest_timeout", "hypothesis"] if not importlib.util.find_spec(name)]
+print("Python", sys.version)
+if missing:
+    sys.exit(f"Missing: {', '.join(missing)}. Bring their wheels in the folder of --wheels.")
+import torch
+print("torch", torch.__version__, "on", torch.cuda.get_device_name())
+"""
+# Without a device the tests would skip, which must not read as a pass.
+_TESTS = """
+import sys, pytest, torch
+torch.zeros(1, device="cuda")
+sys.exit(pytest.main(["-q", "-rs", "-p", "no:cacheprovider", "-m", "gpu", "tests/worker/test_gpu.py"]))
+"""
+STEPS = {
+    "machine": ["-c", _MACHINE],
+    "doctor": ["-m", "eplb", "doctor", "--device", "cuda"],
+    "tests": ["-c", _TESTS],
+    "kernels": ["benchmarks/route_kernels.py"],
+    "overhead": ["-m", "eplb", "bench", "overhead", "--device", "cuda", "--rounds", "5"],
+}
+
+
+def run_step(words, environment, seconds):
+    """Returns the verdict and the output."""
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
+        streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+        step = subprocess.Popen([sys.executable, *words], cwd=ROOT, env=environment, start_new_session=True, **streams)
+        try:
+            verdict = f"failed with status {step.returncode}" if step.wait(seconds) else "passed"
+        except subprocess.TimeoutExpired:
+            verdict = f"stopped after {seconds:g} s"
+        finally:
+            with contextlib.suppress(ProcessLookupError):  # its ranks would hold the device
+                os.killpg(step.pid, signal.SIGKILL)
+            step.wait()
+        output.seek(0)
+        return verdict, output.read()
+
+
+def check(steps, report, wheels, seconds):
+    """Returns whether all passed. The report is written after each step, in case the machine goes away."""
+    summary, details = {}, []
+    report.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as packages:
+        for wheel in wheels.glob("*.whl"):
+            with zipfile.ZipFile(wheel) as archive:
+                archive.extractall(packages)
+        path = os.pathsep.join(filter(None, [str(ROOT), packages, os.environ.get("PYTHONPATH")]))
+        for name, words in steps.items():
+            began = time.monotonic()
+            summary[name], output = run_step(words, os.environ | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}, seconds)
+            details.append(f"\n== {name}: {summary[name]} ({time.monotonic() - began:.0f} s)\n{output}")
+            print(details[-1], end="", flush=True)
+            verdicts = "".join(f"{each}: {summary.get(each, 'not run')}\n" for each in steps)
+            report.write_text(verdicts + "".join(details))
+    print(f"\n{verdicts}The report is in {report}")
+    return set(summary.values()) == {"passed"}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--report", type=Path, default=ROOT / "build" / "device-check.txt")
+    parser.add_argument("--wheels", type=Path, default=ROOT / ".whl", help="of packages that this Python lacks")
+    parser.add_argument("--seconds", type=float, default=300, help="after which a step is stopped")
+    parser.add_argument("--step", action="append", choices=STEPS, help="run only this one; may be repeated")
+    given = parser.parse_args()
+    chosen = {name: STEPS[name] for name in given.step or STEPS}
+    sys.exit(not check(chosen, given.report, given.wheels, given.seconds))

@@ -7,7 +7,7 @@ ISOLATED := PYTHONPATH=tests $(BIN)/python tests/engines/isolated.py
 VLLM := $(EPLB_ENGINES)/vllm/ready
 SGLANG := $(EPLB_ENGINES)/sglang/ready
 
-.PHONY: run run-vllm test test-engines test-granite test-triton test-all device-check bench-engines lint
+.PHONY: run run-vllm test test-engines test-older-engines test-granite test-triton test-all device-check bench-engines lint
 
 run: .venv/.run
 	$(BIN)/eplb run $(ARGS)
@@ -21,7 +21,10 @@ run-vllm: .venv/.dev $(VLLM)
 	$(ISOLATED) $(BIN)/python -m engines.show_vllm
 
 test-engines: .venv/.dev $(VLLM) $(SGLANG)
-	$(ISOLATED) $(BIN)/pytest -q tests/engines -m 'servers and not model' $(ARGS)
+	$(ISOLATED) $(BIN)/pytest -q tests/engines -m 'servers and not (model or older)' $(ARGS)
+
+test-older-engines: .venv/.dev $(EPLB_ENGINES)/vllm-0.33.0/ready $(EPLB_ENGINES)/sglang-0.5.23/ready
+	$(ISOLATED) $(BIN)/pytest -q tests/engines -m older $(ARGS)
 
 test-granite: .venv/.dev $(VLLM)
 	$(BIN)/hf download --quiet ibm-granite/granite-3.1-1b-a400m-instruct --include '*.json' --include '*.safetensors'
@@ -30,11 +33,9 @@ test-granite: .venv/.dev $(VLLM)
 test-triton: .venv/.dev build/triton
 	PYTHONPATH=build/triton $(BIN)/pytest -q -m triton tests/worker/test_triton.py
 
-device-check: .venv/.dev
-	$(BIN)/eplb doctor --device cuda
-	$(BIN)/pytest -q -m gpu tests/worker/test_gpu.py
-	$(BIN)/python benchmarks/route_kernels.py
-	$(BIN)/eplb bench overhead --device cuda --rounds 5
+# On the Python at hand, since a borrowed machine often has no network.
+device-check:
+	$(PYTHON) tests/device_check.py $(ARGS)
 
 bench-engines: .venv/.dev $(VLLM) $(SGLANG)
 	$(ISOLATED) $(BIN)/python benchmarks/inside_engines.py $(ARGS)

@@ -33,7 +33,7 @@ def flags_of(engine, arm, ranks):
     flags = ["-tp", str(ranks)] if engine == "vllm" else ["--tp", str(ranks), "--ep", str(ranks)]
     if arm == "none":
         return flags
-    flags += eplb_flags(engine, ranks, window_size=INTERVAL, step_interval=INTERVAL)
+    flags += ["--enable-eplb", *eplb_flags(engine, ranks, window_size=INTERVAL, step_interval=INTERVAL)]
     return flags + ["--eplb-rebalance-num-iterations", str(INTERVAL)] * (engine == "sglang")
 
 

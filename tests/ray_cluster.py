@@ -12,11 +12,11 @@ ISOLATED = ("unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-
 
 
 @contextmanager
-def ray_cluster(*nodes):
-    """Yields the head's address and the id of the process that owns every node."""
-    command = [*(() if set(nodes) == {"127.0.0.1"} else ISOLATED), sys.executable, __file__, *nodes]
+def ray_cluster(*nodes, python=sys.executable, gpus=0, **variables):
+    """Yields the head's address and the id of the process that owns every node. The GPUs are only a number."""
+    command = [*(() if set(nodes) == {"127.0.0.1"} else ISOLATED), python, __file__, str(gpus), *nodes]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, **pipes, text=True, env=os.environ | ENVIRONMENT) as owner:
+    with subprocess.Popen(command, **pipes, text=True, env=os.environ | ENVIRONMENT | variables) as owner:
         address = owner.stdout.readline().strip()
         assert address, "Ray did not start"
         yield address, owner.pid
@@ -29,10 +29,10 @@ if __name__ == "__main__":
         from ray.cluster_utils import Cluster
 
         os.environ["RAY_TMPDIR"] = folder
-        cluster = Cluster()
+        cluster, gpus = Cluster(), int(sys.argv[1])
         try:
-            for node in sys.argv[1:]:
-                cluster.add_node(node_ip_address=node, num_cpus=2, object_store_memory=100 << 20)
+            for node in sys.argv[2:]:
+                cluster.add_node(node_ip_address=node, num_cpus=2 + gpus, num_gpus=gpus, object_store_memory=100 << 20)
             print(cluster.address, flush=True)
             sys.stdin.read()
         finally:

@@ -270,7 +270,7 @@ class Rank(Engine):
         ]
 
     def models(self, settings, wake_cost):
-        return [Model(self, None)]
+        return [Model(self, None, "nothing")]
 
     def load(self):
         pass
@@ -498,6 +498,7 @@ def simulated():
         ),
         patch.multiple(driver, attach=Rank.attach, Membership=lambda *_: None),
         patch.multiple(RuntimeSettings, from_environment=lambda: settings),
+        patch.multiple(Releases, warning=""),
         patch.multiple(Balancer, _missed=counting),
         # These are pure, have tests of their own, and would take most of the time.
         patch.multiple(_migration, plan_id=remembered_id, check_target=lambda layout, *_: layout),

@@ -9,6 +9,7 @@ import enum
 import sys
 import threading
 import time
+from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace as Plain
 
 import numpy as np
@@ -199,7 +200,7 @@ class Vllm(_VllmLike):
         self.load(sys.modules["vllm.model_executor.model_loader.base_loader"].initialize_model())
         tables = {"logical_to_physical_map": self.slots, "logical_replica_count": self.replicas}
         tables |= {"physical_to_logical_map": self.held, "expert_load_pass": self.counts}
-        self.state.model_states = {0: Plain(model=self.model, model_name="tiny", expert_buffer=[], **tables)}
+        self.state.model_states = {0: Plain(model=self.model, model_name="tiny", expert_buffer=[0], **tables)}
 
     def build(self):
         model = Model(self)
@@ -317,6 +318,7 @@ class Sglang(Rank):
             expert_distribution_recorder_mode="stat",
             expert_distribution_recorder_buffer_size=8,
             moe_a2a_backend="deepep",
+            deepep_mode="auto",
         )
         self.parallel = self.configured(
             moe_ep_size=RANKS, tp_size=RANKS, nnodes=1, pp_size=1, dp_size=1, attn_dp_size=1, dp_rank=0
@@ -335,7 +337,7 @@ class Sglang(Rank):
     def build(self):
         model = Model(self)
         model.topk_config = self.configured(output_format=TopKOutputFormat.STANDARD)
-        model.quant_method = self.configured(block_quant=False)
+        model.quant_method, model.moe_runner_config = self.configured(block_quant=False), None
         model.routed_experts_weights_of_layer = {row: [model.weights[i]] for i, row in enumerate(self.rows)}
         return model
 
@@ -413,6 +415,7 @@ def _modules():
             "get_global_expert_distribution_recorder": lambda: _here.rank.recorder,
             "should_record_forward_pass": lambda batch: True,
             "_SinglePassGatherer": Gatherer,
+            "_SelectExpertsSinglePassGatherer": lambda *_: "of top-k choices",
         },
         "sglang.srt.eplb.expert_location": {
             "get_global_expert_location_metadata": lambda: _here.rank.metadata,
@@ -449,6 +452,7 @@ def install(patch):
                 setattr(modules[".".join(parts[: length - 1])], parts[length - 1], module)
         vars(modules[name]).update(members)
     for name, module in modules.items():
+        module.__spec__ = ModuleSpec(name, None)
         patch.setitem(sys.modules, name, module)
     start = Balancer.__init__
 
@@ -458,6 +462,7 @@ def install(patch):
 
     patch.setattr(Balancer, "__init__", noting)
     patch.setenv("EPLB_PLUGIN", "runtime")
+    patch.setenv("VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY", "")  # the plug-in sets it
     vllm.register(), sglang.register()
 
 

@@ -97,7 +97,7 @@ class Advice:
             unknowns.append(
                 "Totals have no time axis. They cannot show how uneven single steps are, whether live balancing pays, "
                 "or at which interval, and real balance is lower than shown. To record steps, start vLLM or SGLang "
-                "with --enable-eplb and EPLB_PLUGIN=runtime EPLB_OBSERVE_ONLY=1 EPLB_RECORD=load.npz."
+                "with EPLB_PLUGIN=runtime EPLB_OBSERVE_ONLY=1 EPLB_RECORD=load.npz."
             )
         elif replay.setup.engine in STATIC_ONLY:
             unknowns.append(f"Live balancing was not tried, since eplb has no plug-in for {replay.setup.engine}.")

@@ -86,13 +86,16 @@ MISTAKES = [
     ([f"{SGLANG} --enable-deepep-moe"], "Write --moe-a2a-backend deepep"),
     ([f"{SGLANG} --enable-expert-parallel"], "It is vLLM's"),
     ([f"{SPANNING} --tp 16 --ep 16", f"{SPANNING} --tp 16 --ep 8"], "--ep-size is 8, but 16 on node 0"),
-    ([with_env(EP, EPLB_PLUGIN=1)], "EPLB_PLUGIN=1 needs --enable-eplb"),
-    ([with_env(EPLB, EPLB_PLUGIN=True)], "eplb stays off"),
+    ([with_env(VLLM, EPLB_PLUGIN=1)], "EPLB_PLUGIN=1 needs expert parallelism"),
+    ([with_env(EPLB, EPLB_PLUGIN=True)], "which stops the server"),
     ([with_env(f"{EPLB} --enable-elastic-ep", EPLB_PLUGIN="runtime")], "cannot run with --enable-elastic-ep"),
+    ([with_env(f"{SGLANG} --ep 8 --enable-pdmux", EPLB_PLUGIN="runtime")], "cannot run with --enable-pdmux"),
     ([with_env(f"{SGLANG} --ep 4 --enable-eplb", EPLB_PLUGIN="runtime")], "--ep-size 4 below --tp-size 8"),
     ([with_env(EPLB, EPLB_PLUGIN="runtime", EPLB_SCHEDULER="a:1", EPLB_RECORD="r.npz")], "Put --record in eplb.args"),
 ]
 RIGHT = [
+    [with_env(f"{EP} --eplb-config.num_redundant_experts 8", EPLB_PLUGIN="runtime")],
+    [with_env(f"{SGLANG} --ep 8 --ep-num-redundant-experts 8", EPLB_PLUGIN=1)],
     [f"""nice -n 5 {EPLB} --eplb-config '{{"num_redundant_experts": "16"}}'"""],
     [f"{EPLB} --eplb-config.use_async false --eplb-config.communicator pynccl"],
     [f"{EPLB} --eplb-config.log_balancedness True --eplb-config.window_size 100 --dp-sync-interval 4"],

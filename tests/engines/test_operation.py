@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from engines.checkpoints import EXPERTS, LAYERS, NEW_TOKENS, PROMPT_TOKENS, PROMPTS, TOP_K
 from engines.operating import Operator
-from engines.servers import StartError, eplb_flags, fetch, free_port
+from engines.servers import ADMIN, StartError, eplb_flags, fetch, free_port
 from thread_ranks import random_layout
 
 from eplb.formats import read_load, write_layout
@@ -65,20 +65,20 @@ def test_vllm_drains_a_rank_rebalances_on_request_and_sleeps(start, checkpoint):
     operator.serve_until(lambda status: (operator.layout() >= 0).all())
 
 
+VLLM_OFTEN = {"window_size": 8, "step_interval": 8}
+PLANNING = {
+    "vllm": eplb_flags("vllm", 4, **VLLM_OFTEN, use_async=False),
+    "sglang": [*eplb_flags("sglang", 4), "--eplb-rebalance-num-iterations", "8"],
+}
+
+
 @pytest.mark.parametrize(
-    ("engine", "often", "announcement"),
-    [
-        ("vllm", eplb_flags("vllm", 4, window_size=8, step_interval=8, use_async=False), "eplb is vLLM's EPLB policy"),
-        (
-            "sglang",
-            [*eplb_flags("sglang", 4), "--eplb-rebalance-num-iterations", "8"],
-            "eplb is SGLang's EPLB algorithm",
-        ),
-    ],
-    ids=["vllm", "sglang"],
+    "name", [*PLANNING, *(pytest.param(name, marks=pytest.mark.older) for name in ("vllm-0.33.0", "sglang-0.5.23"))]
 )
-def test_the_planner_alone_loads_only_where_it_plans_and_logs_once(engine, often, announcement, start, checkpoint):
-    server = start(engine, checkpoint("qwen3"), [*TWO_RANKS[engine], *often], EPLB_PLUGIN=1)
+def test_the_planner_alone_loads_only_where_it_plans_and_logs_once(name, start, checkpoint):
+    engine = name.partition("-")[0]
+    announcement = {"vllm": "eplb is vLLM's EPLB policy", "sglang": "eplb is SGLang's EPLB algorithm"}[engine]
+    server = start(name, checkpoint("qwen3"), [*TWO_RANKS[engine], *PLANNING[engine]], EPLB_PLUGIN=1)
     server.check_answers()
     server.check_answers()
     assert server.output.count(announcement) == 1
@@ -88,14 +88,57 @@ def test_the_planner_alone_loads_only_where_it_plans_and_logs_once(engine, often
     assert len(with_numba) == 2
 
 
+def test_the_planner_alone_plans_in_vllms_subprocess(start, checkpoint):
+    flags = [*TWO_RANKS["vllm"], *eplb_flags("vllm", 4, **VLLM_OFTEN, use_async=True)]
+    server = start("vllm", checkpoint("qwen3"), flags, EPLB_PLUGIN=1)
+    for _ in range(200):
+        server.check_answers()
+        if server.output.count("eplb: bal") > 1:  # the first plan is in place
+            break
+    assert server.output.count("eplb: bal") > 1
+
+
+def test_sglangs_own_recording_is_right_across_moves_and_stopping_it_leaves_ours_on(start, checkpoint, tmp_path):
+    variables = {"EPLB_PLUGIN": "runtime", "EPLB_INTERVAL": 8, "SGLANG_EXPERT_DISTRIBUTION_RECORDER_DIR": tmp_path}
+    server = start("sglang", checkpoint("qwen3"), [*TWO_RANKS["sglang"], *eplb_flags("sglang", 4)], **variables)
+    operator = Operator(server)
+
+    def ask(action):
+        fetch(f"{server.url}/{action}_expert_distribution_record", {}, ADMIN)
+
+    def shares_during(serve):
+        ask("start"), serve(), ask("dump"), ask("stop")
+        [dump] = tmp_path.glob("*.pt")
+        counts = read_load(dump).sum(0)
+        dump.unlink()
+        return counts / counts.sum()
+
+    def through_a_rollback():
+        before = operator.layout()
+        server.eplb("rollback")
+        operator.serve_until(lambda _: (operator.layout() != before).any())
+
+    operator.serve_until_experts_move()
+    server.eplb("pause")
+    operator.serve_until(lambda status: status["default"]["decision"] == "paused")
+    assert shares_during(through_a_rollback) == pytest.approx(shares_during(server.check_answers), abs=1e-4)
+    server.eplb("resume")
+    operator.serve_until_experts_move()
+
+
 @pytest.mark.parametrize(
-    ("engine", "kind", "flags", "reason"),
+    ("engine", "kind", "flags", "form", "reason"),
     [
-        ("vllm", "granite", eplb_flags("vllm", 4), "has no experts that can be moved"),
-        ("sglang", "qwen3", [], "Add --enable-eplb"),
+        ("vllm", "granite", [], "runtime", "has no experts that can be moved"),
+        ("vllm", "qwen3", [], "true", "EPLB_PLUGIN is 'true'. Set it to runtime"),
+        ("sglang", "qwen3", [], "true", "EPLB_PLUGIN is 'true'. Set it to runtime"),
+        ("sglang", "qwen3", ["--ep-dispatch-algorithm", "lp"], "runtime", "cannot run with --ep-dispatch-algorithm lp"),
     ],
-    ids=["vllm", "sglang"],
+    ids=["vllm-model", "vllm-form", "sglang-form", "sglang-flag"],
 )
-def test_what_cannot_be_balanced_is_refused_at_start_up(engine, kind, flags, reason, start, checkpoint):
-    with pytest.raises(StartError, match=reason):
-        start(engine, checkpoint(kind), [*TWO_RANKS[engine], *flags], EPLB_PLUGIN="runtime")
+def test_what_cannot_be_balanced_is_refused_before_the_weights_load(
+    engine, kind, flags, form, reason, start, checkpoint
+):
+    with pytest.raises(StartError, match=reason) as refusal:
+        start(engine, checkpoint(kind), [*TWO_RANKS[engine], *flags], EPLB_PLUGIN=form)
+    assert "shards" not in str(refusal.value)

@@ -4,38 +4,49 @@ import json
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
+from engines.checkpoints import EXPERTS, LAYERS
 from engines.operating import Operator
-from engines.servers import eplb_flags
+from engines.servers import ENGINES, command_of, eplb_flags
+from ray_cluster import ENVIRONMENT, ray_cluster
 
 pytestmark = [pytest.mark.servers, pytest.mark.timeout(1800)]
 
 RUNTIME = {"EPLB_PLUGIN": "runtime", "EPLB_INTERVAL": 8}
 DRAFT = json.dumps({"method": "mtp", "num_speculative_tokens": 1})
 INDUCTOR = json.dumps({"mode": 3, "backend": "inductor"})
-INTERPRETED = {"TRITON_INTERPRET": 1, "CUDA_VISIBLE_DEVICES": "", "VLLM_USE_V2_MODEL_RUNNER": 1}
+INTERPRETED = {"SHIM_ROUTING_KERNEL": 1}  # vLLM's own, in Triton's interpreter
 SET_UPS = {
     "vllm-tp": ("qwen3", "-tp 2", {}, ["default"]),
     "vllm-dp": ("stacked", "-dp 2 --api-server-count 1", {"EPLB_SOURCE": "peer"}, ["default"]),
     "vllm-dp-tp": ("qwen3", "-dp 2 -tp 2 --api-server-count 1", {}, ["default"]),
     "vllm-level": ("qwen3", "-tp 2", {"EPLB_DISPATCH": "level"}, ["default"]),
-    "vllm-runner-v2": ("qwen3", "-tp 2", INTERPRETED, ["default"]),
+    "vllm-routing-kernel": ("qwen3", "-tp 2", INTERPRETED, ["default"]),
     "vllm-inductor": ("qwen3", ["-tp", "2", "--compilation-config", INDUCTOR], {"TORCHDYNAMO_DISABLE": 0}, ["default"]),
     "vllm-draft": ("glm-mtp", ["-tp", "2", "--speculative-config", DRAFT], {}, ["default", "default-draft"]),
     "sglang-tp": ("qwen3", "--tp 2 --ep 2", {}, ["default"]),
-    "sglang-dp-attention": ("qwen3", "--tp 2 --ep 2 --dp 2 --enable-dp-attention", {}, ["default"]),
+    "sglang-dp-attention": ("qwen3", "--tp 2 --ep 2 --attn-dp-size 2", {}, ["default"]),
     "sglang-dense-layer": ("deepseek", "--tp 2 --ep 2", {}, ["default"]),
     "sglang-pipeline": ("qwen3", "--tp 2 --ep 2 --pp-size 2", {}, ["default-pp0", "default-pp1"]),
 }
+OLDER = [("vllm-0.33.0", "vllm-tp"), ("vllm-0.33.0", "vllm-dp"), ("sglang-0.5.23", "sglang-tp")]
 
 
-@pytest.mark.parametrize("name", SET_UPS)
-def test_answers_stay_through_moves_a_rollback_a_reload_and_a_killed_scheduler(name, start, checkpoint):
-    engine, (kind, flags, variables, jobs) = name.partition("-")[0], SET_UPS[name]
+@pytest.mark.parametrize(
+    ("engine", "name"),
+    [
+        *(pytest.param(name.partition("-")[0], name, id=name) for name in SET_UPS),
+        *(pytest.param(*each, marks=pytest.mark.older) for each in OLDER),
+    ],
+)
+def test_answers_stay_through_moves_a_rollback_a_reload_and_a_killed_scheduler(engine, name, start, checkpoint):
+    kind, flags, variables, jobs = SET_UPS[name]
     flags = [*(flags.split() if isinstance(flags, str) else flags), *eplb_flags(engine, 4)]
     server = start(engine, checkpoint(kind), flags, **RUNTIME, **variables)
     operator = Operator(server, jobs, prompts=2 if variables is INTERPRETED else None)
     assert Path(server.contact[-1]).read_text() not in server.output
+    assert "eplb found the expert kernel" in server.output and "eplb was tested on" not in server.output
     # vLLM loads no spare slots from stacked tensors, nor for this draft model.
     assert ("replicas differ" in server.output) == (kind in ("stacked", "glm-mtp"))
     # With data parallelism, the other rank is idle for now.
@@ -58,6 +69,30 @@ def test_answers_stay_through_moves_a_rollback_a_reload_and_a_killed_scheduler(n
     server.kill_scheduler()
     operator.serve_until(lambda status: all(job["healthy"] for job in status.values()))
     assert "scheduler has died" in server.output
+
+
+@pytest.mark.parametrize(("engine", "flags"), [("vllm", "-tp 2"), ("sglang", "--tp 2 --ep 2")], ids=["vllm", "sglang"])
+def test_the_variable_is_enough_and_the_engine_stops_in_time(engine, flags, start, checkpoint):
+    server = start(engine, checkpoint("qwen3"), flags.split(), **RUNTIME)
+    operator = Operator(server)
+    operator.serve_until_experts_move()
+    assert server.output.count("eplb switched on --enable-eplb") == 1
+    assert operator.layout().shape == (LAYERS, 2, EXPERTS // 2)
+    family = server.processes
+    server.process.terminate()
+    assert not psutil.wait_procs(family, timeout=60)[1]
+    assert "did not close in good order" not in server.output
+
+
+def test_vllms_ray_engines_balance_in_a_cluster_that_has_none_of_our_variables(start, checkpoint):
+    model, python = checkpoint("qwen3"), ENGINES / "vllm" / "bin" / "python"
+    variables = command_of("vllm", model, [], 0)[1] | {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+    with ray_cluster("127.0.0.1", python=python, gpus=2, **variables) as (address, _):
+        flags = ["-dp", "2", "--api-server-count", "1", "--data-parallel-backend", "ray"]
+        ray = ENVIRONMENT | {"RAY_ADDRESS": address, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0}
+        server = start("vllm", model, flags, **RUNTIME, **ray)
+        Operator(server).serve_until_experts_move()
+        server.stop()
 
 
 def start_layout(like):

@@ -146,7 +146,7 @@ class Worker(WorkerBase):
 
     def __init__(self, config, quantised):
         super().__init__()
-        self.config, self.quantised = config, quantised
+        self.config, self.quantised, self.vllm_config = config, quantised, SimpleNamespace(lora_config=None)
         self.inputs = torch.Generator().manual_seed(self.rank)
 
     def init_device(self):

@@ -122,8 +122,8 @@ def test_the_planner_says_so_when_the_engines_balancer_is_off(ascend, caplog):
 )
 def test_the_runtime_refuses_what_it_cannot_do_before_weights_load(ascend, runner, cause):
     everything = SimpleNamespace(dynamic_eplb=True, expert_map_record_path=None, mix_placement=False)
-    vars(everything).update(runner, ascend_config=everything, eplb_config=everything)
-    worker = SimpleNamespace(init_device=lambda: None, model_runner=everything)
+    vars(everything).update(runner, lora_config=None, ascend_config=everything, eplb_config=everything)
+    worker = SimpleNamespace(init_device=lambda: None, model_runner=everything, vllm_config=everything)
     on_worker(worker, "runtime")
     with pytest.raises(EplbError, match=cause):
         worker.init_device()

@@ -3,11 +3,14 @@
 import abc
 import json
 import os
+import pickle
 import subprocess
 import sys
+from contextlib import nullcontext
 from functools import partial
 from importlib.metadata import entry_points
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -25,6 +28,26 @@ START = (torch.arange(20) % 16).repeat(3, 1)
 @pytest.fixture(autouse=True)
 def enabled(monkeypatch):
     monkeypatch.setenv("EPLB_PLUGIN", "1")
+    monkeypatch.setenv("VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY", "")  # the plug-in sets it
+
+
+class BuiltinObject:
+    def rebalance_experts(self, stats, old_global_expert_indices=None):
+        return "built-in"
+
+
+class Stats(NamedTuple):
+    global_expert_load_window: torch.Tensor
+    num_replicas: int
+    num_groups: int
+    num_nodes: int
+    num_gpus: int
+
+
+def take_stats(module):
+    """The interface from vLLM 0.35 on."""
+    module.AbstractEplbPolicy = type("Base", (abc.ABC,), {"rebalance_experts": BuiltinObject.rebalance_experts})
+    module.EPLB_POLICIES, module.EplbStats = {"default": BuiltinObject}, Stats
 
 
 @pytest.fixture
@@ -43,7 +66,8 @@ def fake_vllm(monkeypatch):
 
     module = SimpleNamespace(AbstractEplbPolicy=Base, EPLB_POLICIES={"default": Builtin})
     module.WorkerBase = type("WorkerBase", (), {"load_model": lambda worker: None})
-    for name in ("distributed.eplb.policy", "v1.worker.worker_base"):
+    module.EngineArgs = type("Flags", (SimpleNamespace,), {"create_engine_config": lambda flags: flags.enable_eplb})
+    for name in ("distributed.eplb.policy", "v1.worker.worker_base", "engine.arg_utils"):
         monkeypatch.setitem(sys.modules, f"vllm.{name}", module)
     return module
 
@@ -59,20 +83,25 @@ def fake_sglang(monkeypatch):
         assert (target, kind) == ("sglang.srt.eplb.eplb_algorithms.rebalance_experts", "around")
         engine.rebalance_experts = partial(hook, builtin)
 
-    # One object plays all three modules.
+    # One object plays all the modules.
     engine = SimpleNamespace(
         rebalance_experts=builtin, metadata=None, HookType=SimpleNamespace(AROUND="around", AFTER="after")
     )
     engine.HookRegistry = SimpleNamespace(register=add_hook)
     engine.get_global_expert_location_metadata = lambda: engine.metadata
-    for name in ("plugins.hook_registry", "eplb.expert_location", "eplb.eplb_algorithms"):
+    engine.ServerArgs, engine._SinglePassGatherer = SimpleNamespace(resolve_once=print), SimpleNamespace(init_new=print)
+    balancer = (f"eplb.{name}" for name in ("expert_location", "eplb_algorithms", "expert_distribution"))
+    for name in ("plugins.hook_registry", "server_args", *balancer):
         monkeypatch.setitem(sys.modules, f"sglang.srt.{name}", engine)
     return engine
 
 
 def through_vllm(module, load, ranks, slots, live, nodes=1, groups=1):
     vllm.register()
-    return module.EPLB_POLICIES["default"].rebalance_experts(load.sum(0), ranks * slots, groups, nodes, ranks, live)
+    policy, stats = module.EPLB_POLICIES["default"], Stats(load.sum(0), ranks * slots, groups, nodes, ranks)
+    if hasattr(module, "EplbStats"):
+        return policy().rebalance_experts(stats, live)
+    return policy.rebalance_experts(*stats, live)
 
 
 def through_sglang(engine, load, ranks, slots, live, nodes=1, groups=None, algorithm="deepseek_hierarchical"):
@@ -89,12 +118,14 @@ def through_sglang(engine, load, ranks, slots, live, nodes=1, groups=None, algor
     )
 
 
-@pytest.fixture(params=["vllm", "sglang"])
+@pytest.fixture(params=["vllm", "vllm-0.33", "sglang"])
 def rebalance(request, fake_vllm, fake_sglang):
     """Call one engine's policy and return its layout, checked."""
+    if request.param == "vllm":
+        take_stats(fake_vllm)
 
     def rebalance(load, live, ranks=4, slots=5, **topology):
-        if request.param == "vllm":
+        if request.param != "sglang":
             result = through_vllm(fake_vllm, load, ranks, slots, live, **topology)
         else:
             result = through_sglang(fake_sglang, load, ranks, slots, live, **topology)[0]
@@ -169,12 +200,40 @@ def test_bad_variable_is_refused_at_start_up(fake_vllm, monkeypatch):
 
 def test_another_process_makes_the_same_plan(fake_vllm):
     code = (
-        "import torch; from eplb.integrations.plugin._policy import Policy;"
+        "import torch; from eplb.integrations.vllm._policy import VLLM, Policy;"
         f"load, live = torch.tensor({LOAD.sum(0).tolist()}), torch.tensor({START.tolist()});"
-        "print(Policy('vllm', 'a policy').plan(load, 4, 5, 1, 1, live).ravel().tolist())"
+        "print(Policy(VLLM, 'a policy').plan(load, 4, 5, 1, 1, live).ravel().tolist())"
     )
     other = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True)
     assert json.loads(other.stdout) == through_vllm(fake_vllm, LOAD, 4, 5, START).ravel().tolist()
+
+
+def test_vllms_policy_object_can_be_sent_to_its_planning_process(fake_vllm, monkeypatch):
+    take_stats(fake_vllm)
+    monkeypatch.setattr(sys.modules["builtins"], "BuiltinObject", BuiltinObject, raising=False)
+    monkeypatch.setattr(BuiltinObject, "__module__", "builtins")  # pickle cannot import a test's module
+    here = through_vllm(fake_vllm, LOAD, 4, 5, START)
+    sent = pickle.loads(pickle.dumps(fake_vllm.EPLB_POLICIES["default"]()))
+    assert isinstance(sent, fake_vllm.AbstractEplbPolicy)
+    assert torch.equal(sent.rebalance_experts(Stats(LOAD.sum(0), 20, 1, 1, 4), START), here)
+    assert through_vllm(fake_vllm, LOAD, 2, 17, None) == "built-in"
+
+
+@pytest.mark.parametrize("form", ["1", "runtime"])
+def test_vllms_flag_is_switched_on_only_with_expert_parallelism(fake_vllm, form, monkeypatch, caplog):
+    def switched_on(**flags):
+        sizes = {f"{kind}_parallel_size": 1 for kind in ("tensor", "data", "prefill_context")}
+        return fake_vllm.EngineArgs(**sizes | flags, enable_eplb=False).create_engine_config()
+
+    monkeypatch.setenv("EPLB_PLUGIN", form)
+    monkeypatch.setattr(vllm, "log_through", print)
+    caplog.set_level("INFO")
+    vllm.register()
+    assert switched_on(enable_expert_parallel=True, data_parallel_size=2)
+    assert caplog.text.count("eplb switched on --enable-eplb") == 1
+    for flags in ({"enable_expert_parallel": True}, {"enable_expert_parallel": False, "tensor_parallel_size": 2}):
+        with nullcontext() if form == "1" else pytest.raises(eplb.EplbError, match="Add --enable-expert-parallel"):
+            assert not switched_on(**flags)
 
 
 def test_sglang_gets_tables_that_agree_and_its_dense_layers_stay(fake_sglang):
@@ -204,12 +263,6 @@ def test_a_vllm_process_that_runs_no_model_loads_no_planner(form):
         "vllm.register(); assert base.has_eplb and not {'numba', 'eplb.worker'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True, env=os.environ | {"EPLB_PLUGIN": form})
-
-
-def test_a_misspelt_form_is_named(monkeypatch, caplog):
-    monkeypatch.setenv("EPLB_PLUGIN", "runtim")
-    vllm.register()
-    assert "eplb stays off: EPLB_PLUGIN is 'runtim'" in caplog.text
 
 
 def test_registering_again_changes_nothing(fake_vllm):
@@ -243,5 +296,5 @@ def test_changed_vllm_interface_is_a_clear_error(fake_vllm, change):
 )
 def test_changed_sglang_interface_is_a_clear_error(fake_sglang, change):
     change(fake_sglang)
-    with pytest.raises(eplb.EplbError, match=r"has changed.*SGLang 0\.5\.23.*unset EPLB_PLUGIN"):
+    with pytest.raises(SystemExit, match=r"has changed.*SGLang 0\.5\.23.*unset EPLB_PLUGIN"):
         sglang.register()

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from stand_in_engines import EXPERTS, LAYERS, RANKS, SLOTS, START, on_engine, replica_tables
+from stand_in_engines import ENGINES, EXPERTS, LAYERS, RANKS, SLOTS, START, on_engine, replica_tables
 from thread_ranks import random_layout, same_sets
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -12,6 +12,7 @@ from eplb.core import nearest_shares, nearest_slots
 from eplb.formats import write_layout
 from eplb.integrations.plugin.driver import RuntimeSettings
 from eplb.integrations.plugin.tables import replica_slots
+from eplb.worker import Balancer
 
 PLAN = random_layout(START.shape, EXPERTS, seed=3)
 pytestmark = pytest.mark.usefixtures("stand_ins")
@@ -69,6 +70,33 @@ def test_an_engine_boots_into_a_saved_layout_of_its_own_shape_only(tmp_path, mon
     monkeypatch.setenv("EPLB_LAYOUT", f"{tmp_path}/short.json")
     with pytest.raises(EplbError, match=r"has \(1, 2, 4\).*job default has \(2, 2, 4\)"):
         on_engine("vllm", print)
+
+
+def test_sglangs_cached_copies_of_its_tables_follow_a_move():
+    on_engine("sglang", lambda rank: rank.move_to(PLAN), mega_gate=True)
+
+
+def test_a_start_placement_with_an_expert_twice_on_a_rank_survives_moves_and_a_reload():
+    def body(rank):
+        rank.move_to(PLAN)
+        rank.reload(dict.fromkeys(range(LAYERS), 2))
+        rank.serve_until(PLAN)
+
+    on_engine("vllm", body, start_layout=np.array([[[0, 0, 1, 2], [3, 4, 5, 3]], [[0, 1, 2, 3], [4, 5, 4, 4]]]))
+
+
+@pytest.mark.parametrize("kind", ENGINES)
+def test_the_engine_shuts_down_although_the_balancer_cannot(kind, monkeypatch, caplog):
+    close, waits = Balancer.close, []
+
+    def broken(balancer, timeout):
+        waits.append(timeout)
+        close(balancer, timeout)
+        raise RuntimeError("the device is gone")
+
+    monkeypatch.setattr(Balancer, "close", broken)
+    on_engine(kind, lambda rank: rank.serve())
+    assert waits == [1, 1] and caplog.text.count("the device is gone") == 2
 
 
 def test_an_engine_starts_although_its_wake_cost_cannot_be_timed(monkeypatch, caplog):

@@ -15,6 +15,7 @@ def _marked(causes: Iterator[str], version: str) -> Iterator[str]:
 
 def command_mistakes(command: CommandLine, env: Mapping[str, str]) -> Iterator[str]:
     """`env` is all that the server will see."""
+    command = _plugin.as_started(command, env)
     # A config file may hold the flags that seem to be missing, and checking opens no other file.
     if "--config" not in command.flags:
         if command.engine == "vllm":

@@ -48,14 +48,20 @@ def switch_on(form: str, command: CommandLine, variables: Iterable[str]) -> tupl
     return command.with_value(_ascend.FLAG, json.dumps(config)), added
 
 
+def as_started(command: CommandLine, env: Mapping[str, str]) -> CommandLine:
+    """With the flag that the plug-in adds."""
+    form = next((name for name, value in PLUGIN_FORMS.items() if value == env.get("EPLB_PLUGIN")), None)
+    return command if not form or _on_ascend(command, env) else CommandLine(switch_on(form, command, env)[0])
+
+
 def mistakes(command: CommandLine, env: Mapping[str, str]) -> Iterator[str]:
     form = env.get("EPLB_PLUGIN", "")
     if command.engine not in ("vllm", "sglang") or form in ("", "0"):
         return
     if form not in PLUGIN_FORMS.values():
-        yield f"EPLB_PLUGIN is {form!r:.40}, so eplb stays off. Set it to runtime, or to 1 for the planner alone."
+        yield f"EPLB_PLUGIN is {form!r:.40}, which stops the server. Set it to runtime, or to 1 for the planner alone."
     elif not (command.has("--enable-eplb") or _ascend.switch(command)):
-        needed = "dynamic_eplb in its eplb_config" if _on_ascend(command, env) else "--enable-eplb"
+        needed = "dynamic_eplb in its eplb_config" if _on_ascend(command, env) else "expert parallelism"
         yield f"EPLB_PLUGIN={form} needs {needed}."
     if form != "runtime":
         return
@@ -77,7 +83,9 @@ def _refused(command: CommandLine) -> Iterator[str]:
         return
     if "--elastic-ep-backend" in command.flags:
         yield "--elastic-ep-backend"
-    refused = {"--ep-dispatch-algorithm": ("lp",), "--expert-distribution-recorder-mode": ("per_token", "stat_approx")}
+    yield from filter(command.has, ["--enable-pdmux"])
+    modes = ("per_token", "per_pass", "stat_approx")
+    refused = {"--ep-dispatch-algorithm": ("lp",), "--expert-distribution-recorder-mode": modes}
     yield from (f"{flag} {command.flags[flag]}" for flag in refused if command.flags.get(flag) in refused[flag])
     ep, tp = _sglang.expert_ranks(command), command.number("--tensor-parallel-size")
     if ep and tp and 1 < ep < tp:

@@ -1,6 +1,14 @@
 """What the engines' plug-ins share. `driver` and `tables` are imported by name, since they load torch."""
 
-from eplb.integrations.plugin._interface import PLANNER, Releases, check_parameters, hook, log_through, plugin_form
+from eplb.integrations.plugin._interface import (
+    PLANNER,
+    Releases,
+    check_parameters,
+    hook,
+    log_through,
+    lora_on_experts,
+    plugin_form,
+)
 from eplb.integrations.plugin._policy import Policy
 
-__all__ = ["PLANNER", "Policy", "Releases", "check_parameters", "hook", "log_through", "plugin_form"]
+__all__ = ["PLANNER", "Policy", "Releases", "check_parameters", "hook", "log_through", "lora_on_experts", "plugin_form"]

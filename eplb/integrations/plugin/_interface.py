@@ -4,11 +4,12 @@ import inspect
 import logging
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import wraps
+from importlib import metadata
 from typing import Any, NamedTuple
 
-from eplb.core import EplbError
+from eplb.core import EplbError, InvalidArgumentError
 
 PLANNER, RUNTIME = "1", "runtime"
 
@@ -16,11 +17,12 @@ PLANNER, RUNTIME = "1", "runtime"
 def plugin_form() -> str | None:
     """PLANNER, RUNTIME, or None if the plug-in is off."""
     form = os.environ.get("EPLB_PLUGIN", "")
-    if form in (PLANNER, RUNTIME):
-        return form
-    if form not in ("", "0"):
-        logging.getLogger("eplb").warning("eplb stays off: EPLB_PLUGIN is %r. Set it to runtime, 1 or 0.", form)
-    return None
+    if form not in (PLANNER, RUNTIME, "", "0"):
+        raise InvalidArgumentError(
+            f"EPLB_PLUGIN is {form!r:.60}. Set it to runtime for the whole balancer, 1 for the planner alone, "
+            "or 0 for neither."
+        )
+    return form if form in (PLANNER, RUNTIME) else None
 
 
 class Releases(NamedTuple):
@@ -28,6 +30,16 @@ class Releases(NamedTuple):
 
     name: str
     tested: tuple[str, ...]
+
+    @property
+    def warning(self) -> str:
+        """Nothing, if the installed release is a tested one."""
+        installed = "of unknown release"
+        with suppress(metadata.PackageNotFoundError):
+            installed = metadata.version(self.name.lower())
+        if installed.partition("+")[0] in self.tested:
+            return ""
+        return f"eplb was tested on {self.name} {' and '.join(self.tested)}, but this is {self.name} {installed}"
 
     @contextmanager
     def looking_inside(self) -> Iterator[None]:
@@ -67,6 +79,15 @@ def hook(
         return result
 
     setattr(owner, name, hooked)
+
+
+def lora_on_experts(vllm_config: Any, model: Any = None) -> bool:
+    """By vLLM's flags, and once there is a model also by its layers."""
+    lora = vllm_config.lora_config
+    targets = getattr(lora, "target_modules", None)
+    kinds = {type(part).__name__ for part in model.modules()} if model is not None else ()
+    by_flags = lora is not None and (targets is None or any(name.endswith("experts") for name in targets))
+    return by_flags or any("MoE" in kind and "LoRA" in kind for kind in kinds)
 
 
 def log_through(engine_logger: str) -> None:

@@ -85,10 +85,18 @@ class OwnScheduler:
                 except EplbError as error:
                     log.error("eplb's scheduler did not start, and is tried again in %g s: %s", wait, error)
 
-    def close(self) -> None:
-        self._closed.set()
-        with self._lock:
+    def close(self, timeout: float) -> None:
+        """A scheduler that takes longer goes on saving its recording, and ends by itself."""
+
+        def stop() -> None:
             try:
-                self._running.close()
-            finally:
-                shutil.rmtree(self._folder, ignore_errors=True)
+                with self._lock:
+                    self._running.close()
+            except EplbError as error:
+                log.error("%s", error)
+
+        self._closed.set()
+        stopping = threading.Thread(target=stop, name="eplb-scheduler-stop", daemon=True)
+        stopping.start()
+        stopping.join(timeout)
+        shutil.rmtree(self._folder, ignore_errors=True)

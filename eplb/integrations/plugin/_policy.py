@@ -7,6 +7,7 @@ import numpy as np
 
 from eplb.core import InvalidArgumentError
 from eplb.core.options import OptionSet, number, option
+from eplb.integrations.plugin._interface import Releases
 
 
 class _Limits(OptionSet):
@@ -22,26 +23,39 @@ class _Limits(OptionSet):
 class Policy:
     """Keeps no earlier windows: a rank that joins later, or a draft model in the same process, would not share them."""
 
-    def __init__(self, engine: str, role: str) -> None:
+    def __init__(self, releases: Releases, role: str) -> None:
         """Light, since most of an engine's processes never plan. `role` is what the log calls the policy."""
         # Engines show only the loggers under their own name.
-        self.log = logging.getLogger(f"{engine}.eplb_plugin")
-        self.limits, self._role = _Limits.from_environment("EPLB_PLUGIN_").given, role
+        self.log = logging.getLogger(f"{releases.name.lower().partition('-')[0]}.eplb_plugin")
+        self.limits, self._releases, self._role = _Limits.from_environment("EPLB_PLUGIN_").given, releases, role
+        self._in_first_ranks_child: bool | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # For the engine's planning process, which cannot ask for its rank.
+        return vars(self) | {"_in_first_ranks_child": self._speaks}
+
+    @property
+    def _speaks(self) -> bool:
+        """Every rank comes to the same result, so only the first logs it."""
+        import torch.distributed as dist
+
+        if self._in_first_ranks_child is not None:
+            return self._in_first_ranks_child
+        return not dist.is_initialized() or dist.get_rank() == 0
 
     def start(self, used: bool) -> None:
         """In a process that will plan: compile now, at start-up, rather than in the middle of serving."""
         if not used:
-            return self.say(logging.WARNING, "EPLB_PLUGIN=1 does nothing without --enable-eplb")
+            return self.say(logging.WARNING, "EPLB_PLUGIN=1 does nothing without expert parallelism on several ranks")
         from eplb.planner import warm_up
 
+        if warning := self._releases.warning:
+            self.say(logging.WARNING, warning)
         warm_up()
-        self.say(logging.INFO, "eplb is %s", self._role)
+        self.say(logging.INFO, "eplb is %s's %s", self._releases.name, self._role)
 
     def say(self, level: int, message: str, *values: object) -> None:
-        """Every rank comes to the same result, so only the first logs it."""
-        import torch.distributed as dist
-
-        if not dist.is_initialized() or dist.get_rank() == 0:
+        if self._speaks:
             self.log.log(level, message, *values)
 
     def plan(

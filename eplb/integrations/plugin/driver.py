@@ -15,7 +15,7 @@ from eplb.integrations.plugin._interface import Releases
 from eplb.integrations.plugin._own_scheduler import OwnScheduler
 from eplb.integrations.plugin._settings import EmbeddedSettings, RuntimeSettings as RuntimeSettings
 from eplb.integrations.plugin.tables import SlotEngine
-from eplb.worker import Balancer, Membership, MoveOptions, attach, find_hosts
+from eplb.worker import Balancer, Membership, MoveOptions, attach, find_hosts, rank_and_size
 from eplb.worker.native import agreed_wake_cost, measure_wake_cost
 
 log = logging.getLogger("eplb.plugin")
@@ -28,6 +28,7 @@ _CLOSE_SECONDS = 1.0  # vLLM kills a worker 5 s after it has asked it to stop
 class Role(enum.Enum):
     """What a method of the engine is to eplb."""
 
+    BUILD = enum.auto()  # returns a model whose weights are not read yet; the first is the one to balance
     LOAD = enum.auto()  # the weights are final when it returns
     WARM_UP = enum.auto()  # passes before it has returned are neither counted nor disturbed
     PASS = enum.auto()  # runs a forward pass, an idle rank's too
@@ -47,7 +48,7 @@ class Method(NamedTuple):
     """`describe` gets the method's arguments.
 
     For a PASS it gives a `Pass`, or None if this call runs none. For a STEP it may give a better one. For a SLEEP it
-    says whether the weights are dropped.
+    says whether the weights are dropped. For a BUILD it gets the model instead, and gives refusals.
     """
 
     role: Role
@@ -65,6 +66,7 @@ class Model(NamedTuple):
 
     engine: SlotEngine
     group: Any  # of its expert-parallel ranks
+    kernel: str  # that computes the experts, for the log
     nodes: int = 1
     groups: int = 1  # the router's
     replica: int | None = None  # each of these is None where the engine has only one
@@ -81,7 +83,7 @@ class Adapter(Protocol):
         """Whether each applies, by the words that follow "cannot run with" and say what mends it."""
 
     def start_methods(self) -> Iterable[Method]:
-        """The LOAD, and the WARM_UP if there is one."""
+        """The LOAD, and the BUILD and WARM_UP if there are any."""
 
     def serving_methods(self) -> Iterable[Method]:
         """All the others. Asked once the weights are loaded, like what follows."""
@@ -122,6 +124,7 @@ class Driver:
         self._away: dict[Balancer, np.ndarray] = {}  # the layouts to return to after a reload
         self._unstepped: Pass | None = None  # a pass that no step has followed yet
         self._own_scheduler: OwnScheduler | None = None
+        self._built = False
         with adapter.releases.looking_inside():
             refuse(adapter.refusals(self._settings))
             self._warm = Role.WARM_UP not in self._take_hold(adapter.start_methods(), Role.LOAD)
@@ -137,9 +140,17 @@ class Driver:
             raise TypeError(f"its adapter names no {missing[0]} method")
         return roles
 
+    def _around_build(self, build: Any, refusals: Any, /, *args: Any, **kwargs: Any) -> Any:
+        model, first, self._built = build(*args, **kwargs), not self._built, True
+        with self._adapter.releases.looking_inside():
+            refuse(refusals(model) if first else {})
+        return model
+
     def _around_load(self, load: Any, _: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = load(*args, **kwargs)
         adapter, settings = self._adapter, self._settings
+        if (warning := adapter.releases.warning) and not rank_and_size(None)[0]:
+            log.warning(warning)
+        result, self._built = load(*args, **kwargs), True
         with adapter.releases.looking_inside():
             self._take_hold(adapter.serving_methods(), Role.PASS, Role.STEP, Role.PARTIAL_UPDATE, Role.SHUTDOWN)
             device = adapter.device
@@ -191,6 +202,7 @@ class Driver:
         self._engines[balancer] = engine
         if engine.rank == 0:
             log.info("eplb balances job %s: %d layers on %d ranks with %d slots each", job, *shape)
+            log.info("eplb found the expert kernel %s in job %s", model.kernel, job)
 
     def _around_warm_up(self, warm_up: Any, _: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = warm_up(*args, **kwargs)
@@ -278,10 +290,10 @@ class Driver:
 
     def _around_shutdown(self, shut_down: Any, _: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The other ranks may be gone already and the device broken, and the engine's own shutdown must still run."""
-        closers: list[Any] = [partial(each.close, _CLOSE_SECONDS) for each in self._engines if not each.health.paused]
-        for close in [*closers, *([self._own_scheduler.close] if self._own_scheduler else [])]:
+        for part in (*(each for each in self._engines if not each.health.paused), self._own_scheduler):
             try:
-                close()
+                if part:
+                    part.close(_CLOSE_SECONDS)
             except Exception as error:
                 log.warning("eplb did not close in good order: %r", error)
         return shut_down(*args, **kwargs)

@@ -1,6 +1,6 @@
 """What the runtime needs to know of one of SGLang's runners. SGLang routes and counts; its balancing is replaced."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
@@ -11,6 +11,7 @@ from eplb.core import nearest_slots
 from eplb.integrations.plugin.driver import Driver, Method, Model, Pass, Role, RuntimeSettings, methods, refuse
 from eplb.integrations.plugin.tables import SlotEngine, replica_slots
 from eplb.integrations.sglang._policy import SGLANG
+from eplb.integrations.sglang._recorder import share_recorder
 from eplb.worker import Weights
 
 _UPDATES = ("update_weights_from_disk", "update_weights_from_ipc", "end_weight_update")
@@ -18,11 +19,25 @@ _PARTIAL_UPDATES = (
     *("begin_weight_update", "update_weights_from_tensor", "update_weights_from_distributed"),
     *("check_weights", "save_sharded_model", "save_remote_model", "release_memory_occupation"),
 )
+# Any other field of SGLang's table object could be a copy that a router reads, and that a move would leave stale.
+_KNOWN_TABLES = {
+    *("physical_to_logical_map", "physical_to_logical_map_cpu", "logical_to_rank_dispatch_physical_map"),
+    *("logical_to_all_physical_map", "logical_to_all_physical_map_cpu", "logical_to_all_physical_map_num_valid"),
+    *("ep_size", "_mega_gate_maps"),
+}
 _PLANNER_ALONE = "Drop it, or use EPLB_PLUGIN=1, the planner alone."
 
 
 def _sglang(module: str) -> Any:
     return import_module(f"sglang.srt.{module}")
+
+
+def _experts(modules: Iterable[Any]) -> Iterator[Any]:
+    return (module for module in modules if hasattr(module, "moe_runner_config"))
+
+
+def _immovable(model: Any) -> str:
+    return f"SGLang's {type(model).__name__}, which does not list its experts' weights. Unset it for this model."
 
 
 def take_hold(runner: Any) -> None:
@@ -38,6 +53,7 @@ class SglangAdapter:
         self._runner, self._moe, self._parallel = runner, context.get_exec().moe, context.get_parallel()
         # The requests of SGLang's own warm-up: None until they have come, which they do first.
         self._warm_up: set[str] | None = set() if context.get_serving().skip_server_warmup else None
+        self._multiplexes = getattr(context.get_disagg(), "enable_pdmux", False)
         self._health_check = _sglang("constants").HEALTH_CHECK_RID_PREFIX
         self._distribution = _sglang("eplb.expert_distribution")
 
@@ -46,7 +62,8 @@ class SglangAdapter:
         reasons = {
             "--elastic-ep-backend: SGLang then moves experts by itself.": moe.elastic_ep_backend is not None,
             "--ep-dispatch-algorithm lp: its solver is built anew for each layout.": moe.ep_dispatch_algorithm == "lp",
-            f"--expert-distribution-recorder-mode {mode}: it counts on the host.": mode in ("per_token", "stat_approx"),
+            f"--expert-distribution-recorder-mode {mode}: it counts on the host, or by slot.": mode != "stat",
+            "--enable-pdmux: a commit on one stream would write slots that the other reads.": self._multiplexes,
             "an --ep below --tp: each expert is then on several ranks.": self._parallel.moe_ep_size
             != self._parallel.tp_size,
         }
@@ -56,14 +73,33 @@ class SglangAdapter:
             **{f"{reason} {_PLANNER_ALONE}": applies for reason, applies in reasons.items()},
         }
 
+    def _model_refusals(self, model: Any) -> dict[str, object]:
+        metadata, parts = _sglang("eplb.expert_location").get_global_expert_location_metadata(), list(model.modules())
+        formats = {getattr(getattr(part, "topk_config", None), "output_format", None) for part in parts}
+        from_logits = any(each is not None and each.name != "STANDARD" for each in formats)
+        # The kernel for block FP8 and FlashInfer's all-to-all make the ids by the table after all.
+        block_fp8 = any(getattr(getattr(part, "quant_method", None), "block_quant", False) for part in _experts(parts))
+        makes_ids = block_fp8 or self._moe.moe_a2a_backend.startswith("flashinfer")
+        kernel = _sglang("layers.moe.utils").get_moe_runner_backend().value
+        unknown = sorted(set(vars(metadata)) - _KNOWN_TABLES) if metadata else []
+        return {
+            _immovable(model): metadata is None,
+            f"the expert kernel {kernel}, which routes by itself and cannot use a table. Add --moe-runner-backend "
+            f"{'flashinfer_trtllm_routed' if 'trtllm' in kernel else 'triton'}.": from_logits and not makes_ids,
+            f"this SGLang, whose routing tables have a field that eplb would leave stale: {', '.join(unknown)}. "
+            "Upgrade eplb, or use EPLB_PLUGIN=1, the planner alone.": unknown,
+        }
+
     def start_methods(self) -> Iterator[Method]:
+        yield Method(Role.BUILD, _sglang("model_loader.loader"), "_initialize_model", self._model_refusals)
         yield Method(Role.LOAD, self._runner, "initialize")
 
     def serving_methods(self) -> Iterator[Method]:
         runner = self._runner
         weights = getattr(runner.model, "routed_experts_weights_of_layer", None)
-        unlisted = weights is None or not weights.keys()
-        refuse({f"SGLang's {type(runner.model).__name__}, which does not list its experts' weights.": unlisted})
+        # Again, since some loaders build the model in a way of their own. Models list their experts only once loaded.
+        refuse(self._model_refusals(runner.model))
+        refuse({_immovable(runner.model): weights is None or not weights.keys()})
         updater = _sglang("managers.scheduler_components.weight_updater").SchedulerWeightUpdaterManager
         yield Method(Role.PASS, runner, "forward", self._describe_batch)
         yield Method(Role.STEP, runner.eplb_manager, "on_forward_pass_end")
@@ -79,7 +115,9 @@ class SglangAdapter:
         # A rank without requests of its own may still count those of the others.
         counts = self._warm_up is not None and (not requests or any(map(self._is_traffic, requests)))
         prefills = forward_batch.is_extend_in_batch or forward_batch.forward_mode.is_extend_without_speculative()
-        return Pass(counts and self._recorder.recording, "prefill" if prefills else "decode")
+        return Pass(
+            counts and self._distribution.should_record_forward_pass(forward_batch), "prefill" if prefills else "decode"
+        )
 
     def _is_traffic(self, request: str) -> bool:
         return not request.startswith(self._health_check) and request not in (self._warm_up or ())
@@ -103,19 +141,36 @@ class SglangAdapter:
     def models(self, settings: RuntimeSettings, wake_cost: int) -> list[Model]:
         runner, parallel, location = self._runner, self._parallel, _sglang("eplb.expert_location")
         nodes = max(parallel.nnodes // parallel.pp_size, 1)
+        metadata, kernels = location.get_global_expert_location_metadata(), _sglang("layers.moe.utils")
+        share_recorder(self._recorder, metadata, self._moe.expert_distribution_recorder_buffer_size)
+        # With NVFP4 on FlashInfer's CUTLASS, each rank routes its own tokens before they are gathered.
+        routes_all = (
+            self._moe.moe_a2a_backend == "none" and not kernels.should_use_flashinfer_cutlass_moe_fp4_allgather()
+        )
         engine = SglangEngine(
-            location.get_global_expert_location_metadata(),
+            metadata,
             runner.model.routed_experts_weights_of_layer,
             self._counters,
-            mode="ag" if self._moe.moe_a2a_backend == "none" else "a2a",
+            mode="ag" if routes_all else "a2a",
             rank=parallel.moe_ep_rank,
             nodes=nodes,
         )
         groups = location.ModelConfigForExpertLocation.from_model_config(runner.model_config).num_groups or 1
         # Replicas of plain data parallelism are engines of their own, which may share one scheduler.
         replica = parallel.dp_rank if parallel.dp_size > 1 and parallel.attn_dp_size == 1 else None
+        kernel = getattr(next(_experts(runner.model.modules()), None), "runner_backend", None)
         stage = parallel.pp_rank if parallel.pp_size > 1 else None
-        return [Model(engine, parallel.moe_ep_group.device_group, nodes, groups, replica, stage)]
+        return [
+            Model(
+                engine,
+                parallel.moe_ep_group.device_group,
+                (kernel or kernels.get_moe_runner_backend()).value,
+                nodes,
+                groups,
+                replica,
+                stage,
+            )
+        ]
 
 
 class SglangEngine(SlotEngine):
@@ -167,6 +222,11 @@ class SglangEngine(SlotEngine):
             nearest = nearest_slots(whole, self._nodes, self.rank)
             tables.append((live.logical_to_rank_dispatch_physical_map, nearest))
         return [(table[self._span], values) for table, values in tables]
+
+    def install(self, tables: Any) -> None:
+        super().install(tables)
+        if getattr(self._metadata, "_mega_gate_maps", None):  # int32 copies of the tables, by which MegaGate routes
+            self._metadata._refresh_mega_gate_maps()  # noqa: SLF001
 
     def restore(self) -> None:
         for table in (self._metadata.logical_to_all_physical_map, self._metadata.logical_to_all_physical_map_cpu):

@@ -6,7 +6,7 @@ from typing import Any
 
 from eplb.integrations.plugin import Policy, Releases, check_parameters
 
-SGLANG = Releases("SGLang", ("0.5.23",))
+SGLANG = Releases("SGLang", ("0.5.23", "1.0.1"))
 _ALGORITHMS = "sglang.srt.eplb.eplb_algorithms"
 
 
@@ -20,7 +20,7 @@ def replace_algorithm() -> None:
             *("tokens_per_expert", "num_physical_experts", "num_local_physical_experts"),
             *("num_groups", "num_nodes", "algorithm"),
         )
-    policy = Policy("sglang", "SGLang's EPLB algorithm")
+    policy = Policy(SGLANG, "EPLB algorithm")
 
     def rebalance_experts(
         builtin: Any,

@@ -1,12 +1,15 @@
 """What the runtime needs to know of one of vLLM's workers. vLLM routes and counts; its balancing step is replaced."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from importlib import import_module
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
 
-from eplb.integrations.plugin import check_parameters, log_through
+from eplb.integrations.plugin import check_parameters, log_through, lora_on_experts
 from eplb.integrations.plugin.driver import Driver, Method, Model, Pass, Role, RuntimeSettings, methods, refuse
 from eplb.integrations.plugin.tables import SlotEngine, replica_slots
 from eplb.integrations.vllm._policy import VLLM
@@ -16,6 +19,10 @@ from eplb.worker.native import Router, Tally
 _UPDATES = ("reload_weights", "finish_weight_update")
 _READS = ("save_sharded_state", "save_tensorized_model", "compute_weight_checksums")
 _PARTIAL_UPDATES = ("start_weight_update", "start_draft_weight_update", "update_weights", "reset_weights")
+_LORA = (
+    "LoRA on the experts: the adapters would not move with them. Leave the experts out of --lora-target-modules, or "
+    "merge the adapter into the model."
+)
 _MOVES_ITSELF = (
     "vLLM then changes its ranks and moves experts by itself. Drop the flag, or use EPLB_PLUGIN=1, the planner alone."
 )
@@ -24,9 +31,11 @@ _MOVES_ITSELF = (
 def take_hold(worker: Any) -> None:
     log_through("vllm")
     Driver(VllmAdapter(worker))
-    # vLLM's own mover never runs, so it gets no thread and the communicator that needs nothing.
+    # vLLM's own mover never runs. So it gets no thread, no window of loads and, from 0.36 on, no process group.
     theirs = worker.vllm_config.parallel_config.eplb_config
-    theirs.use_async, theirs.communicator = False, "torch_gloo"
+    theirs.use_async, theirs.communicator, theirs.window_size = False, "torch_gloo", 1
+    if hasattr(theirs, "rebalance"):
+        theirs.rebalance = False
 
 
 class VllmAdapter:
@@ -42,15 +51,33 @@ class VllmAdapter:
             "vLLM's routing tables off. Add --enable-expert-parallel --enable-eplb.": not self._parallel.enable_eplb,
             f"--enable-elastic-ep: {_MOVES_ITSELF}": self._parallel.enable_elastic_ep,
             f"--enable-fault-tolerance: {_MOVES_ITSELF}": self._parallel.enable_fault_tolerance,
+            _LORA: lora_on_experts(self._worker.vllm_config),
+        }
+
+    def _model_refusals(self, model: Any) -> dict[str, object]:
+        moe = import_module("vllm.model_executor.models.interfaces").get_mixture_of_experts_model(model)
+        self_routing = [
+            type(layer).__name__ for layer in getattr(moe, "moe_layers", ()) if not hasattr(layer, "router")
+        ]
+        levels = RuntimeSettings.from_environment().dispatch == "level"
+        return {
+            _immovable(model): moe is None,
+            f"EPLB_DISPATCH=level and {min(self_routing, default='')}, whose kernel picks the replicas itself. Unset "
+            "it, or choose another --moe-backend.": levels and self_routing,
         }
 
     def start_methods(self) -> Iterator[Method]:
+        loader = import_module("vllm.model_executor.model_loader.base_loader")
+        yield Method(Role.BUILD, loader, "initialize_model", self._model_refusals)
         yield Method(Role.LOAD, self._worker, "load_model")
         yield Method(Role.WARM_UP, self._worker, "compile_or_warm_up_model")
 
     def serving_methods(self) -> Iterator[Method]:
         worker, state = self._worker, self._worker.model_runner.eplb_state
-        _refuse_model(worker.get_model(), state)
+        # Again, since some loaders build the model in a way of their own.
+        model = worker.get_model()
+        refuse(self._model_refusals(model) | {_LORA: lora_on_experts(worker.vllm_config, model)})
+        refuse({_immovable(model): state is None or state.should_record_tensor is None})
         check_parameters(state.step, "is_dummy", "is_profile", "log_stats")
         yield Method(Role.PASS, worker, "execute_model", self._describe_batch)
         # An idle rank's passes, health probes and the runner's own all go through this.
@@ -93,7 +120,9 @@ class VllmAdapter:
         for live in state.model_states.values():
             layers, routers = live.model.moe_layers, []
             # Without sequence parallelism, a replica's tensor-parallel ranks all route and count the same tokens.
-            shared = parallel.tensor_parallel_size > 1 and not layers[0].moe_config.is_sequence_parallel
+            config = getattr(layers[0], "moe_config", None)  # MegaMoE's layer has none
+            by_sequence = config.is_sequence_parallel if config else parallel.use_sequence_parallel_moe
+            shared = parallel.tensor_parallel_size > 1 and not by_sequence
             if mode == "a2a" and shared and not _is_draft(live):
                 self._counts = parallel_state.get_tp_group().rank_in_group == 0
             if settings.dispatch == "level":
@@ -106,6 +135,7 @@ class VllmAdapter:
             model = Model(
                 VllmEngine(state, live, mode, rank, ranks, routers),
                 group.cpu_group if self.device.type == "cpu" else group.device_group,
+                _kernel_of(layers[0]),
                 nodes=max(parallel_state.get_node_count() // stages.world_size, 1),
                 groups=live.model.num_expert_groups or 1,
                 stage=stages.rank_in_group if stages.world_size > 1 else None,
@@ -119,19 +149,18 @@ def _is_draft(model_state: Any) -> bool:
     return bool(model_state.model_name.endswith("(draft)"))
 
 
-def _refuse_model(model: Any, state: Any) -> None:
-    kinds = {type(part).__name__ for part in model.modules()}
-    movable = state and not all(map(_is_draft, state.model_states.values())) and state.should_record_tensor is not None
-    refuse(
-        {
-            f"vLLM's {type(model).__name__}, which has no experts that can be moved. If it is an MoE model, try "
-            "--model-impl transformers.": not movable,
-            "LoRA on the experts: the adapters would not move with them. Leave the experts out of "
-            "--lora-target-modules, or merge the adapter into the model.": any(
-                "MoE" in k and "LoRA" in k for k in kinds
-            ),
-        }
+def _immovable(model: Any) -> str:
+    return (
+        f"vLLM's {type(model).__name__}, which has no experts that can be moved. If it is an MoE model, try "
+        "--model-impl transformers."
     )
+
+
+def _kernel_of(layer: Any) -> str:
+    for path in ("_quant_method.moe_kernel.fused_experts", "_quant_method"):
+        with suppress(AttributeError):
+            return type(attrgetter(path)(layer)).__name__
+    return type(layer).__name__
 
 
 def layout_of(model_state: Any, ranks: int) -> np.ndarray:

@@ -7,13 +7,14 @@ import numpy as np
 import torch
 
 from eplb.core import InvalidArgumentError
-from eplb.integrations.plugin import Releases, hook
+from eplb.integrations.plugin import Releases, hook, lora_on_experts
 from eplb.integrations.plugin.driver import Method, Model, Pass, Role, RuntimeSettings, methods, refuse
 from eplb.integrations.plugin.tables import SlotEngine, replica_slots
 from eplb.worker import Weights
 
 ASCEND = Releases("vllm-ascend", ("0.23.0",))
 SWITCH_ON = """Set DYNAMIC_EPLB=true and --additional-config '{"eplb_config": {"dynamic_eplb": true}}'"""
+_LORA = "LoRA on the experts: the adapters would not move with them. Merge them into the model."
 # The kernels read these by slot, but vllm-ascend's own list of an expert's tensors lacks them.
 _UNLISTED = ("w13_bias", "w2_bias")
 
@@ -33,6 +34,7 @@ class AscendAdapter:
         config = self._runner.ascend_config
         return {
             "expert_map_record_path. Use `eplb export` for the map.": config.eplb_config.expert_map_record_path,
+            _LORA: lora_on_experts(self._worker.vllm_config),
             "mix_placement. Use EPLB_PLUGIN=1, the planner alone.": config.mix_placement,
             "EPLB_DISPATCH in vllm-ascend, which picks the replicas itself. Unset it.": settings.dispatch != "static",
         }
@@ -59,8 +61,7 @@ class AscendAdapter:
 
     def serving_methods(self) -> Iterator[Method]:
         worker, runner = self._worker, self._runner
-        kinds = {type(part).__name__ for part in worker.get_model().modules()}
-        refuse({"LoRA on the experts. Merge it into the model.": any("MoE" in k and "LoRA" in k for k in kinds)})
+        refuse({_LORA: lora_on_experts(worker.vllm_config, worker.get_model())})
         yield Method(Role.PASS, runner.eplb_updator, "forward_before", self._describe)
         yield Method(Role.STEP, runner.eplb_updator, "forward_end", self._describe)
         yield Method(Role.UPDATE, worker, "finish_weight_update")
@@ -86,9 +87,10 @@ class AscendAdapter:
 
         updator, stages = self._runner.eplb_updator, get_pp_group()
         updator.adaptor.buffer_tensor_list.clear()  # a whole layer's experts, which only vllm-ascend's mover needs
+        layer = getattr(updator.adaptor.moe_layers[0], "quant_method", updator.adaptor.moe_layers[0])
         engine = AscendEngine(updator.adaptor, self._runner.parallel_config.tensor_parallel_size)
         stage = stages.rank_in_group if stages.world_size > 1 else None
-        return [Model(engine, updator.comm_group.device_group, stage=stage)]
+        return [Model(engine, updator.comm_group.device_group, type(layer).__name__, stage=stage)]
 
 
 def _start_layout(expert_maps: np.ndarray, slots: int) -> np.ndarray:

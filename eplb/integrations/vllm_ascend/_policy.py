@@ -8,23 +8,11 @@ from vllm_ascend.eplb.core.policy.policy_abstract import EplbPolicy
 from vllm_ascend.eplb.core.policy.policy_factory import PolicyFactory
 
 from eplb.integrations.plugin import Policy, check_parameters, hook
-from eplb.integrations.vllm_ascend._adapter import SWITCH_ON
-
-
-class _RankPolicy(Policy):
-    """Remembers whether its rank is the first, which a spawned child cannot ask."""
-
-    def __init__(self) -> None:
-        super().__init__("vllm", "vllm-ascend's EPLB policy")
-        self.speaks = True
-
-    def say(self, level: int, message: str, *values: object) -> None:
-        if self.speaks:
-            self.log.log(level, message, *values)
+from eplb.integrations.vllm_ascend._adapter import ASCEND, SWITCH_ON
 
 
 class AscendPolicy(EplbPolicy):
-    def __init__(self, policy: _RankPolicy, builtin: Any) -> None:
+    def __init__(self, policy: Policy, builtin: Any) -> None:
         self._policy, self._builtin = policy, builtin
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -51,17 +39,19 @@ class AscendPolicy(EplbPolicy):
 
 def replace_policy(worker: Any) -> None:
     check_parameters(EplbPolicy.rebalance_experts, "self", "current_expert_table", "expert_workload")
-    generate, policy = getattr(PolicyFactory.generate_policy, "original", PolicyFactory.generate_policy), _RankPolicy()
+    generate, policy = (
+        getattr(PolicyFactory.generate_policy, "original", PolicyFactory.generate_policy),
+        Policy(ASCEND, "EPLB policy"),
+    )
     made: list[AscendPolicy] = []
 
     def generate_ours(policy_type: int) -> AscendPolicy:
-        policy.speaks = worker.rank == 0
         policy.start(used=True)  # now, so that a forked child has the planner compiled
         made.append(AscendPolicy(policy, generate(policy_type)))
         return made[-1]
 
     def after_runner() -> None:
-        if not made and worker.rank == 0:
+        if not made:
             message = "EPLB_PLUGIN=1 does nothing without vllm-ascend's own balancer. %s, on model runner V1."
             policy.say(logging.WARNING, message, SWITCH_ON)
 

@@ -1,0 +1,128 @@
+"""What the runtime plug-in switches on, says and refuses as a stand-in engine starts."""
+
+import dataclasses
+import logging
+import os
+import sys
+from types import SimpleNamespace as Plain
+
+import pytest
+import stand_in_engines
+from stand_in_engines import ExpertLocationMetadata, TopKOutputFormat, on_engine
+
+from eplb import EplbError
+from eplb.integrations import sglang, vllm
+from eplb.integrations.sglang._policy import SGLANG
+
+pytestmark = pytest.mark.usefixtures("stand_ins")
+
+MEGA_MOE = [type("DeepGemmMegaMoE", (), {})()] * 2  # it has no router, and no configuration of its own
+FROM_LOGITS = {"output_format": TopKOutputFormat.BYPASSED, "kernel": "flashinfer_trtllm"}
+
+
+@dataclasses.dataclass
+class NewerMetadata(ExpertLocationMetadata):
+    _cached_maps: object = None
+
+
+@pytest.mark.parametrize(
+    ("engine", "settings", "cause"),
+    [
+        ("vllm", {"enable_eplb": False}, "Add --enable-expert-parallel --enable-eplb"),
+        ("vllm", {"enable_elastic_ep": True}, "--enable-elastic-ep.*Drop the flag"),
+        ("vllm", {"enable_fault_tolerance": True}, "--enable-fault-tolerance.*Drop the flag"),
+        ("vllm", {"lora_config": Plain(target_modules=None)}, "LoRA.*--lora-target-modules"),
+        ("vllm", {"lora_config": Plain(target_modules=["o_proj", "experts"])}, "LoRA.*--lora-target-modules"),
+        ("vllm", {"moe_layers": []}, "no experts that can be moved.*--model-impl transformers"),
+        ("vllm", {"moe_layers": MEGA_MOE, "dispatch": "level"}, "level and DeepGemmMegaMoE.*--moe-backend"),
+        ("sglang", {"enable_eplb": False}, "Add --enable-eplb"),
+        ("sglang", {"elastic_ep_backend": "mooncake"}, "--elastic-ep-backend.*Drop it"),
+        ("sglang", {"ep_dispatch_algorithm": "lp"}, "--ep-dispatch-algorithm lp.*Drop it"),
+        ("sglang", {"expert_distribution_recorder_mode": "stat_approx"}, "recorder-mode stat_approx.*Drop it"),
+        ("sglang", {"expert_distribution_recorder_mode": "per_pass"}, "recorder-mode per_pass.*Drop it"),
+        ("sglang", {"enable_pdmux": True}, "--enable-pdmux.*Drop it"),
+        ("sglang", {"tp_size": 4}, "an --ep below --tp"),
+        ("sglang", {"dispatch": "level"}, "Choose with --ep-dispatch-algorithm"),
+        ("sglang", FROM_LOGITS, "kernel flashinfer_trtllm.*Add --moe-runner-backend flashinfer_trtllm_routed"),
+        ("sglang", FROM_LOGITS | {"kernel": "triton_kernel"}, r"Add --moe-runner-backend triton\."),
+        ("sglang", {"metadata": NewerMetadata}, "would leave stale: _cached_maps"),
+        ("sglang", {"metadata": lambda *_: None}, "does not list its experts' weights"),
+        ("vllm-ascend", {"lora_config": Plain(target_modules=None)}, "LoRA on the experts"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_the_weights_load(engine, settings, cause, monkeypatch):
+    monkeypatch.setenv("EPLB_DISPATCH", settings.get("dispatch", "static"))
+    monkeypatch.setattr(stand_in_engines.Model, "load_weights", lambda *_: pytest.fail("the weights were read"))
+    with pytest.raises(EplbError, match=f"cannot run with .*{cause}"):
+        on_engine(engine, print, **settings)
+
+
+@pytest.mark.parametrize(
+    ("engine", "settings"),
+    [
+        ("vllm", {"lora_config": Plain(target_modules=["qkv_proj"])}),
+        ("vllm", {"moe_layers": MEGA_MOE, "tensor_parallel_size": 2}),
+        ("sglang", FROM_LOGITS | {"block_quant": True}),
+        ("sglang", FROM_LOGITS | {"moe_a2a_backend": "flashinfer"}),
+    ],
+)
+def test_what_only_looks_like_it_is_served(engine, settings):
+    plan = stand_in_engines.START[:, ::-1]
+    on_engine(engine, lambda rank: rank.move_to(plan), **settings)
+
+
+@pytest.mark.parametrize(("installed", "warnings"), [("1.0.1", 0), ("0.5.23+cu130", 0), ("1.1.0", 1)])
+def test_an_untested_release_gets_a_warning_that_names_the_tested_ones(installed, warnings, monkeypatch, caplog):
+    monkeypatch.setattr("importlib.metadata.version", lambda name: installed)
+    caplog.set_level(logging.INFO)
+    on_engine("sglang", print, kernel="deep_gemm")
+    warning = f"eplb was tested on SGLang {' and '.join(SGLANG.tested)}, but this is SGLang {installed}"
+    assert (warning in caplog.text) == bool(warnings)
+    assert caplog.text.count("eplb found the expert kernel deep_gemm in job default") == 1
+
+
+def test_a_form_that_means_nothing_is_an_error_that_lists_the_forms(monkeypatch):
+    monkeypatch.setenv("EPLB_PLUGIN", "true")
+    # SGLang would only log an exception, and serve on.
+    for register, error in ((vllm.register, EplbError), (sglang.register, SystemExit)):
+        with pytest.raises(error, match=r"EPLB_PLUGIN is 'true'. Set it to runtime .* 1 .* 0"):
+            register()
+
+
+def test_vllm_is_told_to_hand_our_variables_to_its_ray_engines(monkeypatch):
+    name = "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"
+    monkeypatch.setenv(name, "MINE_")
+    vllm.register(), vllm.register()
+    assert os.environ[name] == "MINE_,EPLB_"
+
+
+def test_sglangs_flag_is_switched_on_only_with_expert_parallelism():
+    kind = sys.modules["sglang.srt.server_args"].ServerArgs
+    for flags in ({"ep_size": 2, "moe_a2a_backend": "none"}, {"ep_size": 1, "moe_a2a_backend": "deepep"}):
+        given = kind(enable_eplb=False, tp_size=2, **flags)
+        given.resolve_once()
+        assert vars(given) == flags | {"enable_eplb": True, "tp_size": 2}
+    with pytest.raises(SystemExit, match="Add --tp N --ep N"):
+        kind(enable_eplb=False, tp_size=2, ep_size=1, moe_a2a_backend="none").resolve_once()
+
+
+@pytest.mark.parametrize(("mode", "counter"), [("auto", "of top-k choices"), ("normal", None)])
+def test_deepeps_default_mode_gets_a_counter(mode, counter):
+    kind = sys.modules["sglang.srt.eplb.expert_distribution"]._SinglePassGatherer
+    assert on_engine("sglang", lambda _: kind.init_new(None, 0), deepep_mode=mode) == [counter] * 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "mode"),
+    [({"moe_a2a_backend": "none"}, "ag"), ({"moe_a2a_backend": "none", "fp4_allgather": True}, "a2a"), ({}, "a2a")],
+)
+def test_sglangs_counts_are_taken_for_all_tokens_only_where_every_rank_routes_them(settings, mode):
+    assert on_engine("sglang", lambda rank: rank.balancer._slots.engine.mode, **settings) == [mode] * 2
+
+
+def test_vllm_keeps_no_window_buffer_or_mover_of_its_own():
+    def body(rank):
+        theirs = rank.worker.vllm_config.parallel_config.eplb_config
+        return theirs.window_size, theirs.rebalance, theirs.use_async, rank.state.model_states[0].expert_buffer
+
+    assert on_engine("vllm", body) == [(1, False, False, [])] * 2

@@ -47,8 +47,8 @@ def test_answers_stay_through_moves_a_rollback_a_reload_and_a_killed_scheduler(e
     operator = Operator(server, jobs, prompts=2 if variables is INTERPRETED else None)
     assert Path(server.contact[-1]).read_text() not in server.output
     assert "eplb found the expert kernel" in server.output and "eplb was tested on" not in server.output
-    # vLLM loads no spare slots from stacked tensors, nor for this draft model.
-    assert ("replicas differ" in server.output) == (kind in ("stacked", "glm-mtp"))
+    # vLLM loads no spare slots for this draft model, nor does 0.33 from stacked tensors.
+    assert ("replicas differ" in server.output) == (kind == "glm-mtp" or (engine, kind) == ("vllm-0.33.0", "stacked"))
     # With data parallelism, the other rank is idle for now.
     operator.serve_until_experts_move(rank=0 if "-dp" in name else None)
 

@@ -4,7 +4,7 @@ In Triton's interpreter they take ten times as long as the model. The others, an
 """
 
 import torch
-from vllm.v1.worker.gpu import block_table, input_batch
+from vllm.v1.worker.gpu import block_table, input_batch, structured_outputs
 from vllm.v1.worker.gpu.sample import sampler
 
 
@@ -92,6 +92,8 @@ input_batch._prepare_pos_seq_lens_kernel = _Kernel(_positions)
 input_batch._combine_sampled_and_draft_tokens_kernel = _Kernel(_combine)
 input_batch._get_num_sampled_and_rejected_kernel = _Kernel(_count_sampled)
 input_batch._post_update_kernel = _Kernel(_after_sampling)
+# The interpreter cannot run this one. Only the warm-up has a grammar.
+structured_outputs._apply_grammar_bitmask_kernel = _Kernel(lambda *_, **__: None)
 block_table.BlockTables.gather_block_tables = _gather_block_tables
 block_table.BlockTables.compute_slot_mappings = _slot_mappings
 _gumbel, sampler.gumbel_sample = sampler.gumbel_sample, _sample

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
+from unittest import mock
 
 ENVIRONMENT = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "only-for-tests"}
 # Ray binds to loopback only on a node at 127.0.0.1, so nodes with other addresses get a network of their own.
@@ -25,7 +26,8 @@ def ray_cluster(*nodes, python=sys.executable, gpus=0, **variables):
 if __name__ == "__main__":
     from eplb.cluster._ray import loopback_ray
 
-    with loopback_ray(), tempfile.TemporaryDirectory(dir="/tmp") as folder:
+    any_gpus = "ray._private.accelerators.NvidiaGPUAcceleratorManager.get_current_process_visible_accelerator_ids"
+    with loopback_ray(), mock.patch(any_gpus, lambda: None), tempfile.TemporaryDirectory(dir="/tmp") as folder:
         from ray.cluster_utils import Cluster
 
         os.environ["RAY_TMPDIR"] = folder

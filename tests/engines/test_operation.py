@@ -132,7 +132,7 @@ def test_sglangs_own_recording_is_right_across_moves_and_stopping_it_leaves_ours
         ("vllm", "granite", [], "runtime", "has no experts that can be moved"),
         ("vllm", "qwen3", [], "true", "EPLB_PLUGIN is 'true'. Set it to runtime"),
         ("sglang", "qwen3", [], "true", "EPLB_PLUGIN is 'true'. Set it to runtime"),
-        ("sglang", "qwen3", ["--expert-distribution-recorder-mode", "per_pass"], "runtime", "cannot run with --exp"),
+        ("sglang", "qwen3", ["--expert-distribution-recorder-mode", "stat_approx"], "runtime", "cannot run with --exp"),
     ],
     ids=["vllm-model", "vllm-form", "sglang-form", "sglang-flag"],
 )

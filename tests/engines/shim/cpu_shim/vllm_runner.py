@@ -83,11 +83,6 @@ def _slot_mappings(tables, states, starts, positions, num_tokens_padded, out=Non
     return slots[:, :num_tokens_padded]
 
 
-def _sample(logits, states, temperature, *args, **kwargs):
-    greedy = not temperature[states.long()].any() and kwargs.get("bias") is None
-    return logits.argmax(-1) if greedy else _gumbel(logits, states, temperature, *args, **kwargs)
-
-
 input_batch._prepare_pos_seq_lens_kernel = _Kernel(_positions)
 input_batch._combine_sampled_and_draft_tokens_kernel = _Kernel(_combine)
 input_batch._get_num_sampled_and_rejected_kernel = _Kernel(_count_sampled)
@@ -96,4 +91,6 @@ input_batch._post_update_kernel = _Kernel(_after_sampling)
 structured_outputs._apply_grammar_bitmask_kernel = _Kernel(lambda *_, **__: None)
 block_table.BlockTables.gather_block_tables = _gather_block_tables
 block_table.BlockTables.compute_slot_mappings = _slot_mappings
-_gumbel, sampler.gumbel_sample = sampler.gumbel_sample, _sample
+# Only the warm-up asks for anything but greedy tokens.
+sampler.gumbel_sample = lambda logits, *_, **__: logits.argmax(-1)
+sampler.apply_top_k_top_p = lambda logits, *_, **__: logits

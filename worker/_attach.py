@@ -150,6 +150,7 @@ def attach(
     member, nodes, groups = secrets.randbits(62), slots.options.nodes, slots.options.groups
     if joining:
         start, identity = refill(slots, survivors, Live(live), member)
+        slots.health.unknown_slots[:] = False
     else:
         digests = {"the layout's digest": plan_id(0, live)}
         digests["the digest of the layout to move to"] = 0 if wanted is None else plan_id(0, wanted)

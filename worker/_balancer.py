@@ -345,9 +345,13 @@ class Balancer:
         try:
             health.doubt(Doubt.LAYOUT, "a regroup did not complete")
             self._voter.close()
+            for twin in (each for each in self._twins if each.target[0] == membership.rank):
+                health.unknown_slots[twin.layer, twin.target[1]] = True
+            self._twins = []
             joined = regroup(slots, self._migration.live, self._identity, group, self._ranks_per_node)
             self._leave_group()
             self._join_group(*joined)
+            health.unknown_slots[:] = False  # not before the new layout is the live one
             for doubt in Doubt:
                 health.confirm(doubt)
         except BaseException:

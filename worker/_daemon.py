@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from eplb.core import EplbError, InvalidArgumentError
-from eplb.wire import Fault, LayoutUpdate, Report, ShiftRequest, TaskPayload, TaskType
+from eplb.wire import MAX_TEXT, Fault, LayoutUpdate, Report, ShiftRequest, TaskPayload, TaskType
 
 from ._counts import CountBuffer, Reporter
 from ._health import Health
@@ -42,7 +42,7 @@ class DaemonThread:
     def work_for(self, migration: Migration, reporter: Reporter, staged: Callable[[], None]) -> None:
         """`staged` is called whenever the migration may have changed."""
         self._migration, self._reporter, self._rank = migration, reporter, reporter.identity.rank
-        self._staged, self._skipped = staged, 0
+        self._staged, self._skipped, self._health.rank = staged, 0, self._rank
 
     def run(self, inbox: Any) -> None:
         try:
@@ -61,7 +61,8 @@ class DaemonThread:
         health = self._health
         self._staged()
         if health.failed or not health.may_serve:
-            self._upload(replace(self._reporter.without_counts(self._migration.live), error=health.take_news()))
+            error = health.reason[:MAX_TEXT] or health.take_news()
+            self._upload(replace(self._reporter.without_counts(self._migration.live), error=error))
         if health.failed:
             self._upload(Fault(self._rank, health.stopped))
 
@@ -81,8 +82,8 @@ class DaemonThread:
                 self._report((self._reporter.after_block if full else self._reporter.so_far)(block, live), live)
             case ShiftRequest():
                 self._report(self._reporter.on_request(instruction), self._migration.live)
-            case LayoutUpdate(layout, base_version, limit):
-                self._migration.propose(base_version, layout, limit)
+            case LayoutUpdate():
+                self._handle(instruction.as_task())
             case TaskPayload(kind) if kind in TASK_DISPATCHER:
                 TASK_DISPATCHER[kind](self, instruction)
             case _:
@@ -107,7 +108,7 @@ class DaemonThread:
             raise InvalidArgumentError(f"UPDATE_LAYOUT was meant for rank {task.worker_rank}.")
         if not {"layout", "base_version"} <= data.keys():
             raise InvalidArgumentError(f"UPDATE_LAYOUT needs layout and base_version, but has {list(data)}.")
-        self._handle(LayoutUpdate(data["layout"], data["base_version"], data.get("max_bytes_per_step") or 0))
+        self._migration.propose(data["base_version"], data["layout"], data.get("max_bytes_per_step") or 0)
 
     def _upload(self, message: Report | Fault) -> None:
         if self.upload_queue is not None:

@@ -22,7 +22,7 @@ class Health:
     """Everything else derives its answer from this one, at the moment when it needs it. Any thread may read it."""
 
     def __init__(self, rank: int = 0, shape: tuple[int, int] = (0, 0)) -> None:
-        self._rank = rank
+        self.rank = rank
         self._doubts: dict[Doubt, str] = {}
         self._problem = self._news = ""
         self.unknown_slots = np.zeros(shape, bool)  # [layers, slots] that may not hold what the layout says
@@ -88,14 +88,14 @@ class Health:
         if not self.stopped:
             self.failed, self.stopped = failed, reason
             level = logging.ERROR if failed else logging.INFO
-            log.log(level, "rank %d keeps its layout and no longer balances: %s", self._rank, reason)
+            log.log(level, "rank %d keeps its layout and no longer balances: %s", self.rank, reason)
 
     def close(self) -> None:
         self.closed = True
 
     def note(self, problem: str, traceback: bool = False) -> None:
         """A problem that passes by itself, such as one failed copy."""
-        log.warning("rank %d: %s", self._rank, problem, exc_info=traceback)
+        log.warning("rank %d: %s", self.rank, problem, exc_info=traceback)
         self._problem = self._news = problem[:MAX_TEXT]
 
     def take_news(self) -> str:

@@ -154,7 +154,6 @@ def refill(slots: Slots, states: list[SurvivorState | None], own: Live, member: 
     membership.together(lambda: slots.write_tables(layout))
     mine = states[membership.rank]
     slots.staging.open(layout, membership, keep=bool(mine and mine.has_store))
-    slots.health.unknown_slots[:] = False
 
     slots.staging.bytes_moved += sum(slots.staging.formats[each.layer].expert_bytes for each in arrived)
     if not membership.rank:

@@ -28,7 +28,6 @@ def render_status(state: dict[str, Any]) -> RenderableType:
 
 
 def _summary(job: dict[str, Any]) -> Table:
-    # A scheduler of release 0.1.0 lacks the keys that are read with `get`.
     def figures(prefix: str, *kinds: str) -> str:
         return ", ".join(f"{job[key]:.3f} {kind}" for kind in kinds if job[key := f"{prefix}_{kind}"] is not None)
 

@@ -124,6 +124,12 @@ def test_the_nearest_replica_is_the_ranks_own_then_its_nodes_then_any_in_turn():
     assert np.bincount(chosen.ravel()) == pytest.approx(9 * nearest_shares(layout, 3).ravel(), abs=0.5)
 
 
+@pytest.mark.parametrize(("text", "size"), [("1048576", 2**20), ("1e9", 10**9), ("1e16", 10**16), ("512MiB", 2**29)])
+def test_a_size_is_taken_with_or_without_a_unit(text, size, monkeypatch):
+    monkeypatch.setenv("EPLB_STAGING_BYTES", text)
+    assert RuntimeSettings.from_environment().staging_bytes == size
+
+
 @pytest.mark.parametrize(
     ("variables", "cause"),
     [

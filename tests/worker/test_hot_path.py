@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -189,3 +190,8 @@ def test_a_dispatcher_that_could_not_move_its_experts_is_refused_at_once(change,
     arguments = {"weights": {"w": torch.zeros(2, 3)}, "layout": [[0, 1], [2, 3]], "num_experts": 4, "rank": 0}
     with pytest.raises(EplbError, match=cause):
         DynamicDispatcher(**arguments | change)
+
+
+def test_a_dispatcher_can_be_sent_to_another_process():
+    dispatcher, ids = dispatcher_for(random_layout((1, 4, 5), 11, seed=0)[0], 11), torch.arange(11)[:, None]
+    assert torch.equal(pickle.loads(pickle.dumps(dispatcher)).route(ids), dispatcher.route(ids))

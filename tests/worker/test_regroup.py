@@ -9,8 +9,9 @@ from hypothesis import given, settings, strategies as st
 from slot_engine import SlotEngine
 from thread_ranks import Engine, make_group, on_ranks, random_layout, same_sets
 
-from eplb.core import EplbError, LayoutError, check_layout, replica_counts
+from eplb.core import EplbError, LayoutError, TransferError, check_layout, replica_counts
 from eplb.worker._regroup import plan_refill
+from eplb.worker._vote_io import Tree
 
 
 @settings(max_examples=40)
@@ -83,6 +84,31 @@ def test_survivors_go_on_and_a_replacement_is_filled(mode, lost):
     assert len(set(on_ranks(3, body))) == 1
 
 
+def test_a_regroup_that_fails_after_its_copies_is_mended_by_the_next(monkeypatch):
+    smaller, failing, dial = dist.HashStore(), threading.local(), Tree._dial
+
+    def broken(tree, seconds):
+        if getattr(failing, "now", False):
+            raise TransferError("no way to the parent")
+        return dial(tree, seconds)
+
+    def body(group):
+        engine = Engine(group, layers=2, spare_slots=2, dispatch="static")
+        with engine.attach(timeout=10) as balancer:
+            if engine.rank < 2:
+                failing.now = True
+                with pytest.raises(EplbError, match="no way to the parent"):
+                    balancer.regroup(make_group(smaller, engine.rank, 2))
+                failing.now = False
+            engine.meet()
+            balancer.regroup(group)
+            for layer, whole in zip(engine.layers, engine.whole, strict=True):
+                assert layer.dispatcher.weights["down"].equal(whole.down[layer.dispatcher.layout[engine.rank]])
+
+    monkeypatch.setattr(Tree, "_dial", broken)
+    on_ranks(3, body)
+
+
 def test_a_model_that_lacks_an_expert_never_serves():
     smaller = dist.HashStore()
 
@@ -148,5 +174,24 @@ def test_preparing_a_reload_puts_every_expert_into_the_slot_that_is_asked_for():
             assert np.array_equal(engine.table, wanted)
             assert balancer.status()["version"] == 1
             engine.move_to(engine.start_layout)
+
+    on_ranks(2, body)
+
+
+def test_a_regroup_refills_the_slots_that_a_broken_off_reload_left_with_twins():
+    class Regrouping(SlotEngine):
+        def regroup(self, group, layout):
+            pass
+
+    def body(group):
+        engine = Regrouping(group)
+        with engine.attach() as balancer:
+            balancer.pause()
+            balancer.prepare_reload(np.array([[[0, 0, 1, 2], [3, 4, 5, 3]]] * 2))
+            balancer._take_up_weights = lambda failed: 1 / 0
+            with pytest.raises((EplbError, ZeroDivisionError)):
+                balancer.resume()
+            balancer.regroup(group)
+            engine.check()
 
     on_ranks(2, body)

@@ -20,6 +20,10 @@ from ._collector import ExpertLoadCollector
 from ._router import Router
 
 
+def _nobody() -> None:
+    """A lambda would keep a dispatcher from being pickled."""
+
+
 class LayerSlots:
     """The state behind a dispatcher. `layout` is the one that `table` was made for."""
 
@@ -44,7 +48,7 @@ class LayerSlots:
         self.num_experts, self.rank, self.mode = num_experts, rank, mode
         self.owner, self.dispatch, self.wake_cost = weights, dispatch, wake_cost  # as they were asked for
         self.rule = "split" if dispatch == "level" else "even"  # what the planner should assume
-        self.balancer: Callable[[], Balancer | None] = lambda: None  # the one that last took these slots, if it lives
+        self.balancer: Callable[[], Balancer | None] = _nobody  # the one that last took these slots, if it lives
         self.router = Router(self.layout, num_experts, rank, mode, self.check_weights(), dispatch, wake_cost)
         self._note(self.layout)
 

@@ -27,7 +27,7 @@ class EmbeddedSettings(OptionSet):
 
 
 class RuntimeSettings(MoveOptions):
-    staging_bytes: Annotated[int | None, BeforeValidator(lambda text: int(parse_bytes(text)))] = number(None, 1)
+    staging_bytes: Annotated[int | None, BeforeValidator(lambda size: int(parse_bytes(str(size))))] = number(None, 1)
     scheduler: str | None = None
     job: Annotated[str, AfterValidator(check_job_name)] = "default"
     layout: str | None = None

@@ -21,7 +21,7 @@ needed = "torch triton numpy numba msgpack pydantic typer rich psutil yaml safet
 missing = [name for name in [*needed.split(), "pytest_timeout", "hypothesis"] if not importlib.util.find_spec(name)]
 print("Python", sys.version)
 if missing:
-    sys.exit(f"Missing: {', '.join(missing)}. Bring their wheels in the folder of --wheels.")
+    sys.exit(f"Missing: {', '.join(missing)}. Bring their wheels in .whl/.")
 import torch
 print("torch", torch.__version__, "on", torch.cuda.get_device_name())
 """

@@ -176,7 +176,7 @@ class Vllm(_VllmLike):
             tensor_parallel_size=1,
             data_parallel_size=RANKS,
             use_sequence_parallel_moe=False,
-            eplb_config=Plain(rebalance=True, window_size=1000),
+            eplb_config=self.configured(rebalance=True, window_size=1000),
         )
         self.state = Plain(should_record_tensor=torch.tensor(True))
         self.state.step = lambda is_dummy=False, is_profile=False, log_stats=False: 1 / 0
@@ -328,6 +328,7 @@ class Sglang(Rank):
         others += " update_weights_from_distributed check_weights save_sharded_model save_remote_model"
         self.manager = Plain(**dict.fromkeys([*others.split(), "release_host_resources"], nothing))
         self.manager.update_weights_from_disk = lambda scales: self.model.load_weights(scales)
+        self.manager.send_weights_to_remote_instance = self.manager.get_weights_by_name = self.read_weights
         self.manager.release_memory_occupation = self._release_memory
         self.runner = sys.modules["sglang.srt.model_executor.model_runner"].ModelRunner()
         vars(self.runner).update(is_draft_worker=False, model_config=None, forward=self._forward)
@@ -337,9 +338,13 @@ class Sglang(Rank):
     def build(self):
         model = Model(self)
         model.topk_config = self.configured(output_format=TopKOutputFormat.STANDARD)
-        model.quant_method, model.moe_runner_config = self.configured(block_quant=False), None
+        model.quant_method, model.moe_runner_config = self.settings.get("quant_method"), None
+        model.scheme = self.settings.get("scheme")
         model.routed_experts_weights_of_layer = {row: [model.weights[i]] for i, row in enumerate(self.rows)}
         return model
+
+    def read_weights(self):
+        return self.model.weights[..., 0].numpy().copy()
 
     def _initialize(self):
         self.load(sys.modules["sglang.srt.model_loader.loader"]._initialize_model())
@@ -391,6 +396,8 @@ def _modules():
     ): ...
 
     class ServerArgs(Plain):
+        use_ray = False
+
         def resolve_once(self): ...
 
     class Gatherer:
@@ -434,6 +441,8 @@ def _modules():
         "sglang.srt.runtime_context": {
             "get_exec": lambda: Plain(moe=_here.rank.moe),
             "get_parallel": lambda: _here.rank.parallel,
+            "get_model": lambda: _here.rank.configured(remote_instance_weight_loader_backend="nccl"),
+            "remote_instance_transfer_engine_enabled": lambda: _here.rank.settings.get("transfer_engine"),
             "get_serving": lambda: Plain(skip_server_warmup=True),
             "get_disagg": lambda: _here.rank.configured(enable_pdmux=False),
         },

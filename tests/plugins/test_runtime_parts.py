@@ -76,6 +76,16 @@ def test_sglangs_cached_copies_of_its_tables_follow_a_move():
     on_engine("sglang", lambda rank: rank.move_to(PLAN), mega_gate=True)
 
 
+@pytest.mark.parametrize("reader", ["send_weights_to_remote_instance", "get_weights_by_name"])
+def test_sglang_hands_out_its_experts_in_their_first_order(reader):
+    def body(rank):
+        rank.move_to(PLAN)
+        assert np.array_equal(getattr(rank.manager, reader)(), START[:, rank.number] + 1)
+        rank.serve_until(PLAN)
+
+    on_engine("sglang", body)
+
+
 def test_a_start_placement_with_an_expert_twice_on_a_rank_survives_moves_and_a_reload():
     def body(rank):
         rank.move_to(PLAN)

@@ -33,6 +33,7 @@ class NewerMetadata(ExpertLocationMetadata):
         ("vllm", {"enable_fault_tolerance": True}, "--enable-fault-tolerance.*Drop the flag"),
         ("vllm", {"lora_config": Plain(target_modules=None)}, "LoRA.*--lora-target-modules"),
         ("vllm", {"lora_config": Plain(target_modules=["o_proj", "experts"])}, "LoRA.*--lora-target-modules"),
+        ("vllm", {"rebalance": False}, "rebalance false.*EPLB_OBSERVE_ONLY=1"),
         ("vllm", {"moe_layers": []}, "no experts that can be moved.*--model-impl transformers"),
         ("vllm", {"moe_layers": MEGA_MOE, "dispatch": "level"}, "level and DeepGemmMegaMoE.*--moe-backend"),
         ("sglang", {"enable_eplb": False}, "Add --enable-eplb"),
@@ -45,6 +46,13 @@ class NewerMetadata(ExpertLocationMetadata):
         ("sglang", {"dispatch": "level"}, "Choose with --ep-dispatch-algorithm"),
         ("sglang", FROM_LOGITS, "kernel flashinfer_trtllm.*Add --moe-runner-backend flashinfer_trtllm_routed"),
         ("sglang", FROM_LOGITS | {"kernel": "triton_kernel"}, r"Add --moe-runner-backend triton\."),
+        (
+            "sglang",
+            FROM_LOGITS | {"kernel": "flashinfer_mxfp4", "quant_method": Plain(_fi_kernel="trtllm_sm100")},
+            "bf16",
+        ),
+        ("sglang", {"transfer_engine": True}, "transfer engine.*nccl"),
+        ("sglang", {"remote_instance_weight_loader_backend": "modelexpress"}, "ModelExpress.*nccl"),
         ("sglang", {"metadata": NewerMetadata}, "would leave stale: _cached_maps"),
         ("sglang", {"metadata": lambda *_: None}, "does not list its experts' weights"),
         ("vllm-ascend", {"lora_config": Plain(target_modules=None)}, "LoRA on the experts"),
@@ -58,11 +66,29 @@ def test_what_cannot_work_is_refused_before_the_weights_load(engine, settings, c
 
 
 @pytest.mark.parametrize(
+    ("variables", "cause"),
+    [
+        ({"EPLB_AUTH_KEY": ""}, "Set EPLB_AUTH_KEY"),
+        ({"EPLB_LAYOUT": "absent.json"}, "EPLB_LAYOUT is 'absent.json', but there is no such file"),
+        ({"EPLB_SCHEDULER": "", "EPLB_OPTIONS": "absent.yaml"}, "EPLB_OPTIONS: .*absent.yaml"),
+    ],
+)
+def test_a_missing_key_or_file_is_named_before_the_weights_load(variables, cause, monkeypatch):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(stand_in_engines.Model, "load_weights", lambda *_: pytest.fail("the weights were read"))
+    with pytest.raises(EplbError, match=cause):
+        on_engine("sglang", print)
+
+
+@pytest.mark.parametrize(
     ("engine", "settings"),
     [
         ("vllm", {"lora_config": Plain(target_modules=["qkv_proj"])}),
         ("vllm", {"moe_layers": MEGA_MOE, "tensor_parallel_size": 2}),
-        ("sglang", FROM_LOGITS | {"block_quant": True}),
+        ("sglang", FROM_LOGITS | {"quant_method": type("Fp8MoEMethod", (), {})()}),
+        ("sglang", FROM_LOGITS | {"scheme": type("CompressedTensorsW8A8Fp8MoE", (), {})()}),
+        ("sglang", FROM_LOGITS | {"kernel": "flashinfer_mxfp4", "quant_method": Plain(_fi_kernel="cutlass_sm90")}),
         ("sglang", FROM_LOGITS | {"moe_a2a_backend": "flashinfer"}),
     ],
 )
@@ -104,6 +130,8 @@ def test_sglangs_flag_is_switched_on_only_with_expert_parallelism():
         assert vars(given) == flags | {"enable_eplb": True, "tp_size": 2}
     with pytest.raises(SystemExit, match="Add --tp N --ep N"):
         kind(enable_eplb=False, tp_size=2, ep_size=1, moe_a2a_backend="none").resolve_once()
+    with pytest.raises(SystemExit, match="Drop --use-ray"):
+        kind(enable_eplb=True, use_ray=True).resolve_once()
 
 
 @pytest.mark.parametrize(("mode", "counter"), [("auto", "of top-k choices"), ("normal", None)])

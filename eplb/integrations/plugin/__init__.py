@@ -2,6 +2,7 @@
 
 from eplb.integrations.plugin._interface import (
     PLANNER,
+    SWITCHED_ON,
     Releases,
     check_parameters,
     hook,
@@ -11,4 +12,14 @@ from eplb.integrations.plugin._interface import (
 )
 from eplb.integrations.plugin._policy import Policy
 
-__all__ = ["PLANNER", "Policy", "Releases", "check_parameters", "hook", "log_through", "lora_on_experts", "plugin_form"]
+__all__ = [
+    "PLANNER",
+    "SWITCHED_ON",
+    "Policy",
+    "Releases",
+    "check_parameters",
+    "hook",
+    "log_through",
+    "lora_on_experts",
+    "plugin_form",
+]

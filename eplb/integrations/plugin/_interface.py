@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from eplb.core import EplbError, InvalidArgumentError
 
 PLANNER, RUNTIME = "1", "runtime"
+# Many of the engines' own errors name this flag, which the user never gave.
+SWITCHED_ON = "eplb switched on --enable-eplb, which it needs. To do without that flag, unset EPLB_PLUGIN"
 
 
 def plugin_form() -> str | None:

@@ -46,7 +46,9 @@ class Policy:
     def start(self, used: bool) -> None:
         """In a process that will plan: compile now, at start-up, rather than in the middle of serving."""
         if not used:
-            return self.say(logging.WARNING, "EPLB_PLUGIN=1 does nothing without expert parallelism on several ranks")
+            return self.say(
+                logging.WARNING, "EPLB_PLUGIN=1 does nothing here. Add --enable-eplb, with expert parallelism"
+            )
         from eplb.planner import warm_up
 
         if warning := self._releases.warning:

@@ -7,10 +7,11 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
-from eplb.core import InvalidArgumentError
+from eplb.core import EplbError, InvalidArgumentError
 from eplb.core.options import OptionSet, number, option
 from eplb.formats import parse_bytes, read_placement
-from eplb.wire import check_job_name
+from eplb.scheduler import read_options
+from eplb.wire import check_job_name, parse_address, resolve_key
 from eplb.worker import MoveOptions
 
 log = logging.getLogger("eplb.plugin")
@@ -41,6 +42,19 @@ class RuntimeSettings(MoveOptions):
                 f"Unset it, and give that one --{name.replace('_', '-')}."
             )
         return self
+
+    def check_key_and_files(self, first_rank: bool) -> None:
+        """Before the weights load, so that a typing mistake does not cost minutes."""
+        if self.scheduler:
+            parse_address(self.scheduler)
+            resolve_key()
+        if self.layout and "{job}" not in self.layout and not Path(self.layout).is_file():
+            raise InvalidArgumentError(f"EPLB_LAYOUT is {self.layout!r}, but there is no such file.")
+        if first_rank and (options := EmbeddedSettings.from_environment().options):
+            try:
+                read_options(options)
+            except EplbError as error:
+                raise InvalidArgumentError(f"EPLB_OPTIONS: {error}") from None
 
     def saved_layout(self, job: str, shape: tuple[int, ...], *, draft: bool, stage: bool) -> np.ndarray | None:
         """The layout that `job` is to boot into. `{job}` in the file's name stands for the job."""

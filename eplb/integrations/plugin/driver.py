@@ -148,7 +148,8 @@ class Driver:
 
     def _around_load(self, load: Any, _: Any, /, *args: Any, **kwargs: Any) -> Any:
         adapter, settings = self._adapter, self._settings
-        if (warning := adapter.releases.warning) and not rank_and_size(None)[0]:
+        settings.check_key_and_files(first_rank := not rank_and_size(None)[0])
+        if first_rank and (warning := adapter.releases.warning):
             log.warning(warning)
         result, self._built = load(*args, **kwargs), True
         with adapter.releases.looking_inside():

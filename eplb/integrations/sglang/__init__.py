@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any
 
 from eplb.core import EplbError
-from eplb.integrations.plugin import PLANNER, hook, plugin_form
+from eplb.integrations.plugin import PLANNER, SWITCHED_ON, hook, plugin_form
 from eplb.integrations.sglang._policy import SGLANG, replace_algorithm
 from eplb.integrations.sglang._recorder import count_under_deepep_auto
 
@@ -32,12 +32,14 @@ def register() -> None:
 
 def _switch_on(form: str, flags: Any) -> None:
     """SGLang makes routing tables only for its own balancer."""
+    if flags.use_ray:
+        raise SystemExit("error: SGLang loads no plug-in in its Ray actors. Drop --use-ray, or unset EPLB_PLUGIN.")
     # Flags are resolved once, in the first process.
     if flags.enable_eplb or getattr(flags, "_resolution_finished", False):
         return
     if flags.ep_size > 1 or (flags.moe_a2a_backend != "none" and flags.tp_size > 1):
         flags.enable_eplb = True
-        logging.getLogger("eplb.plugin").info("eplb switched on --enable-eplb, which it needs")
+        logging.getLogger("eplb.plugin").info(SWITCHED_ON)
     elif form != PLANNER:
         raise SystemExit("error: EPLB_PLUGIN=runtime balances experts between ranks. Add --tp N --ep N, or unset it.")
 

@@ -17,7 +17,7 @@ from eplb.worker import Weights
 _UPDATES = ("update_weights_from_disk", "update_weights_from_ipc", "end_weight_update")
 _PARTIAL_UPDATES = (
     *("begin_weight_update", "update_weights_from_tensor", "update_weights_from_distributed"),
-    *("check_weights", "save_sharded_model", "save_remote_model", "release_memory_occupation"),
+    *("check_weights", "save_sharded_model", "save_remote_model", "get_weights_by_name", "release_memory_occupation"),
 )
 # Any other field of SGLang's table object could be a copy that a router reads, and that a move would leave stale.
 _KNOWN_TABLES = {
@@ -25,6 +25,8 @@ _KNOWN_TABLES = {
     *("logical_to_all_physical_map", "logical_to_all_physical_map_cpu", "logical_to_all_physical_map_num_valid"),
     *("ep_size", "_mega_gate_maps"),
 }
+_FP8 = {"Fp8MoEMethod", "ModelOptFp8MoEMethod", "CompressedTensorsW8A8Fp8MoE"}
+_AS_BF16 = "That keeps MXFP4 experts as bf16, in four times the memory. Without the room, unset EPLB_PLUGIN."
 _PLANNER_ALONE = "Drop it, or use EPLB_PLUGIN=1, the planner alone."
 
 
@@ -34,6 +36,13 @@ def _sglang(module: str) -> Any:
 
 def _experts(modules: Iterable[Any]) -> Iterator[Any]:
     return (module for module in modules if hasattr(module, "moe_runner_config"))
+
+
+def _makes_ids(layer: Any, kernel: str) -> bool:
+    """Whether a kernel that is handed logits turns them into ids by the table after all."""
+    method = getattr(layer, "quant_method", None)
+    is_fp8 = not _FP8.isdisjoint(type(each).__name__ for each in (method, getattr(layer, "scheme", None)))
+    return (is_fp8 and "trtllm" in kernel) or str(getattr(method, "_fi_kernel", "")).startswith("cutlass")
 
 
 def _immovable(model: Any) -> str:
@@ -54,6 +63,8 @@ class SglangAdapter:
         # The requests of SGLang's own warm-up: None until they have come, which they do first.
         self._warm_up: set[str] | None = set() if context.get_serving().skip_server_warmup else None
         self._multiplexes = getattr(context.get_disagg(), "enable_pdmux", False)
+        loads_by = context.get_model().remote_instance_weight_loader_backend
+        self._is_read_directly = context.remote_instance_transfer_engine_enabled() or loads_by == "modelexpress"
         self._health_check = _sglang("constants").HEALTH_CHECK_RID_PREFIX
         self._distribution = _sglang("eplb.expert_distribution")
 
@@ -62,7 +73,6 @@ class SglangAdapter:
         reasons = {
             "--elastic-ep-backend: SGLang then moves experts by itself.": moe.elastic_ep_backend is not None,
             "--ep-dispatch-algorithm lp: its solver is built anew for each layout.": moe.ep_dispatch_algorithm == "lp",
-            f"--expert-distribution-recorder-mode {mode}: it counts on the host, or by slot.": mode != "stat",
             "--enable-pdmux: a commit on one stream would write slots that the other reads.": self._multiplexes,
             "an --ep below --tp: each expert is then on several ranks.": self._parallel.moe_ep_size
             != self._parallel.tp_size,
@@ -70,6 +80,9 @@ class SglangAdapter:
         return {
             "SGLang's routing tables off. Add --enable-eplb.": not moe.enable_eplb,
             "EPLB_DISPATCH in SGLang. Choose with --ep-dispatch-algorithm.": settings.dispatch != "static",
+            f"--expert-distribution-recorder-mode {mode}: it counts on the host, or by slot. Drop it.": mode != "stat",
+            "weights shared by the transfer engine or ModelExpress: another server would read moved experts as if "
+            "they had not moved. Use --remote-instance-weight-loader-backend nccl.": self._is_read_directly,
             **{f"{reason} {_PLANNER_ALONE}": applies for reason, applies in reasons.items()},
         }
 
@@ -77,15 +90,16 @@ class SglangAdapter:
         metadata, parts = _sglang("eplb.expert_location").get_global_expert_location_metadata(), list(model.modules())
         formats = {getattr(getattr(part, "topk_config", None), "output_format", None) for part in parts}
         from_logits = any(each is not None and each.name != "STANDARD" for each in formats)
-        # The kernel for block FP8 and FlashInfer's all-to-all make the ids by the table after all.
-        block_fp8 = any(getattr(getattr(part, "quant_method", None), "block_quant", False) for part in _experts(parts))
-        makes_ids = block_fp8 or self._moe.moe_a2a_backend.startswith("flashinfer")
         kernel = _sglang("layers.moe.utils").get_moe_runner_backend().value
+        makes_ids = self._moe.moe_a2a_backend.startswith("flashinfer") or any(
+            _makes_ids(layer, kernel) for layer in _experts(parts)
+        )
+        instead = "flashinfer_trtllm_routed." if "trtllm" in kernel else f"triton. {_AS_BF16}"
         unknown = sorted(set(vars(metadata)) - _KNOWN_TABLES) if metadata else []
         return {
             _immovable(model): metadata is None,
             f"the expert kernel {kernel}, which routes by itself and cannot use a table. Add --moe-runner-backend "
-            f"{'flashinfer_trtllm_routed' if 'trtllm' in kernel else 'triton'}.": from_logits and not makes_ids,
+            f"{instead}": from_logits and not makes_ids,
             f"this SGLang, whose routing tables have a field that eplb would leave stale: {', '.join(unknown)}. "
             "Upgrade eplb, or use EPLB_PLUGIN=1, the planner alone.": unknown,
         }
@@ -101,12 +115,14 @@ class SglangAdapter:
         refuse(self._model_refusals(runner.model))
         refuse({_immovable(runner.model): weights is None or not weights.keys()})
         updater = _sglang("managers.scheduler_components.weight_updater").SchedulerWeightUpdaterManager
+        scheduler = _sglang("managers.scheduler").Scheduler
         yield Method(Role.PASS, runner, "forward", self._describe_batch)
         yield Method(Role.STEP, runner.eplb_manager, "on_forward_pass_end")
         yield from methods(Role.UPDATE, updater, *_UPDATES)
         yield from methods(Role.PARTIAL_UPDATE, updater, *_PARTIAL_UPDATES)
         yield Method(Role.PARTIAL_UPDATE, runner.model, "load_weights")
-        yield Method(Role.SHUTDOWN, _sglang("managers.scheduler").Scheduler, "release_host_resources")
+        yield Method(Role.PARTIAL_UPDATE, scheduler, "send_weights_to_remote_instance")
+        yield Method(Role.SHUTDOWN, scheduler, "release_host_resources")
 
     def _describe_batch(self, forward_batch: Any, *_: Any, **__: Any) -> Pass:
         requests = forward_batch.rids or ()

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from eplb.core import InvalidArgumentError
-from eplb.integrations.plugin import PLANNER, hook, log_through, plugin_form
+from eplb.integrations.plugin import PLANNER, SWITCHED_ON, hook, log_through, plugin_form
 from eplb.integrations.vllm._policy import VLLM, replace_policy
 
 __all__ = ["register"]
@@ -64,4 +64,4 @@ def _switch_on(form: str, flags: Any, *_: Any, **__: Any) -> None:
         )
     flags.enable_eplb = True
     log_through("vllm")
-    logging.getLogger("eplb.plugin").info("eplb switched on --enable-eplb, which it needs")
+    logging.getLogger("eplb.plugin").info(SWITCHED_ON)

@@ -20,8 +20,8 @@ _UPDATES = ("reload_weights", "finish_weight_update")
 _READS = ("save_sharded_state", "save_tensorized_model", "compute_weight_checksums")
 _PARTIAL_UPDATES = ("start_weight_update", "start_draft_weight_update", "update_weights", "reset_weights")
 _LORA = (
-    "LoRA on the experts: the adapters would not move with them. Leave the experts out of --lora-target-modules, or "
-    "merge the adapter into the model."
+    "LoRA on the experts: the adapters would not move with them. Merge the adapter into the model, or leave the "
+    "experts out of --lora-target-modules."
 )
 _MOVES_ITSELF = (
     "vLLM then changes its ranks and moves experts by itself. Drop the flag, or use EPLB_PLUGIN=1, the planner alone."
@@ -52,6 +52,8 @@ class VllmAdapter:
             f"--enable-elastic-ep: {_MOVES_ITSELF}": self._parallel.enable_elastic_ep,
             f"--enable-fault-tolerance: {_MOVES_ITSELF}": self._parallel.enable_fault_tolerance,
             _LORA: lora_on_experts(self._worker.vllm_config),
+            "rebalance false in --eplb-config, which asks that no expert move. Drop it; EPLB_OBSERVE_ONLY=1 "
+            "keeps them in place.": not getattr(self._parallel.eplb_config, "rebalance", True),
         }
 
     def _model_refusals(self, model: Any) -> dict[str, object]:

@@ -497,7 +497,7 @@ def simulated():
             children_of=lambda rank, size, _: children_of(rank, size, fan_out()),
         ),
         patch.multiple(driver, attach=Rank.attach, Membership=lambda *_: None),
-        patch.multiple(RuntimeSettings, from_environment=lambda: settings),
+        patch.multiple(RuntimeSettings, from_environment=lambda: settings, check_key_and_files=lambda *_: None),
         patch.multiple(Releases, warning=""),
         patch.multiple(Balancer, _missed=counting),
         # These are pure, have tests of their own, and would take most of the time.

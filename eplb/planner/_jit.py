@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 from numba.core import types
-from numba.core.caching import FunctionCache
+from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.extending import is_jitted
 
 from eplb.planner import _intrinsics
@@ -23,8 +23,23 @@ _log = logging.getLogger("eplb.planner")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+class _LabelledFiles(IndexDataCacheFile):
+    """Numba writes its index first and reuses file names, so after a failed write the index names older code."""
+
+    def save(self, key: Any, data: Any) -> None:
+        super().save(key, (numba.__version__, key, data))
+
+    def load(self, key: Any) -> Any:
+        stored = super().load(key)
+        return stored[2] if stored and stored[:2] == (numba.__version__, key) else None
+
+
 class _OptionalCache(FunctionCache):
     """A full disk or a damaged file costs a compilation, and nothing else."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._cache_file.__class__ = _LabelledFiles
 
     def _index_key(self, sig: Any, codegen: Any) -> Any:
         # Numba notices a change only in the kernel's own file, and not in those of the functions that it calls.

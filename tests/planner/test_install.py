@@ -39,6 +39,18 @@ def test_a_cache_that_fills_the_disk_is_done_without(tmp_path):
     assert "NUMBA_CACHE_DIR" in run_one_kernel(tmp_path, full_disk)
 
 
+def test_a_failed_cache_write_does_not_bring_back_an_older_kernel(tmp_path):
+    def result(answer, most_bytes=2**30):
+        source = f"from eplb.planner._jit import kernel\n@kernel\ndef answer():\n    return {answer}\n"
+        (tmp_path / "changing.py").write_text(source)
+        limit = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({most_bytes},) * 2); "
+        env = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path / "cache"), "PYTHONDONTWRITEBYTECODE": "1"}
+        command = [sys.executable, "-c", f"{limit}import changing; print(changing.answer())"]
+        return int(subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, check=True).stdout)
+
+    assert [result(1), result(22, 4096), result(22)] == [1, 22, 22]
+
+
 @pytest.mark.slow
 def test_a_damaged_cache_is_written_anew(tmp_path):
     run_one_kernel(tmp_path)

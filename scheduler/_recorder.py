@@ -62,13 +62,14 @@ class Recorder:
             self._save_or_log()
 
     def _begin(self, shape: tuple[int, ...]) -> None:
-        """Continue the file if it is a recording of this shape; any other file is left alone."""
+        """Continue the file if it is a recording of this shape that need not be cut; any other is left alone."""
         earlier: list[_Step] = []
+        most = min(MAX_STEPS, MAX_BYTES // (4 * shape[0] * shape[1]))
         path, attempt = self._named, 1
         while path.is_file() and path.stat().st_size:
             with suppress(EplbError):
-                if (found := read_trace(path)).counts.shape[1:] == shape:
-                    count = len(found.counts)
+                found = read_trace(path)
+                if found.is_recording and found.counts.shape[1:] == shape and (count := len(found.counts)) <= most:
                     phases = np.zeros(count, np.uint8) if found.phases is None else found.phases
                     weights = np.ones(count) if found.weights is None else found.weights
                     earlier = list(map(_Step, map(_narrow, found.counts), phases.tolist(), weights.tolist()))
@@ -76,10 +77,12 @@ class Recorder:
             attempt += 1
             path = self._named.with_name(f"{self._named.stem}-{attempt}{self._named.suffix}")
         if path != self._named:
-            log.warning("%s is not a recording of this model, so recording to %s", self._named, path)
+            log.warning(
+                "%s is not a recording of this model that can be continued, so recording to %s", self._named, path
+            )
         with self._saving, self._lock:
             self._path = path
-            self._steps = deque(earlier, min(MAX_STEPS, MAX_BYTES // (4 * shape[0] * shape[1])))
+            self._steps = deque(earlier, most)
 
     def _save_periodically(self) -> None:
         rest = SAVE_SECONDS

@@ -41,10 +41,11 @@ def decode_recording(document: Mapping[str, Any]) -> Trace:
     if "version" not in document:  # a user's own arrays, where `weights` may mean anything
         return Trace(counts)
     check_version(document, RECORDING_VERSION)
+    only_ours = document.keys() <= {"version", "counts", "phases", "weights"}
     if not document.keys() & {"phases", "weights"}:
-        return Trace(counts)
+        return Trace(counts, is_recording=only_ours)
     phases, weights = _check_steps(len(counts), document.get("phases"), document.get("weights"))
-    return Trace(counts, phases=phases, weights=weights)
+    return Trace(counts, phases=phases, weights=weights, is_recording=only_ours)
 
 
 def _check_steps(steps: int, phases: Any, weights: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -22,6 +22,7 @@ class Trace:
     unrouted: tuple[int, ...] = ()  # layers in which a capture of ids shows no router
     guessed: bool = False  # the number of experts was taken from the largest id
     may_count_slots: bool = False  # the engine counts slots, not experts, while its balancer is on
+    is_recording: bool = False  # eplb wrote it, and it holds nothing else
 
     @property
     def dense_layers(self) -> int:

@@ -207,6 +207,20 @@ def test_recording_continues_after_a_restart_is_bounded_and_spares_other_files(s
     assert (tmp_path / "load.other.npz").read_text() == "something else" and (tmp_path / "load.other-2.npz").exists()
 
 
+@pytest.mark.parametrize(
+    ("steps", "more"),
+    [(2, {}), (2, {"version": 2, "request_ids": [7, 8]}), (_recorder.MAX_STEPS + 1, {"version": 2})],
+    ids=["a user's", "added to", "too long"],
+)
+def test_recording_spares_a_file_of_the_same_shape_that_it_would_lose_a_part_of(start_daemon, tmp_path, steps, more):
+    np.savez(path := tmp_path / "load.npz", counts=np.ones((steps, *traffic().shape[1:]), np.uint8), **more)
+    before, daemon = path.read_bytes(), start_daemon(record=str(path))
+    with LinkedEngine(daemon.address) as engine:
+        report_and_wait(engine, daemon, "default")
+    daemon.close()
+    assert path.read_bytes() == before and len(eplb.formats.read_load(tmp_path / "load-2.npz")) == STEPS
+
+
 def test_standalone_takes_mindie_flags_and_exits_cleanly_on_sigterm(tmp_path):
     flags = "--world_size 4 --expert_num 16 --block_num 30 --max_move 5 --redundant 1 --mode eX --auth_key flag-secret"
     record = tmp_path / "load.npz"

@@ -4,7 +4,6 @@ import logging
 import os
 import secrets
 import shutil
-import socket
 import tempfile
 import threading
 from collections.abc import Mapping
@@ -13,8 +12,8 @@ from typing import Any
 
 import psutil
 
-from eplb.core import EplbError
-from eplb.scheduler import read_options, start_scheduler
+from eplb.core import EplbError, SchedulerError
+from eplb.scheduler import EmbeddedScheduler, read_options, start_scheduler
 from eplb.wire import DEFAULT_PORT, parse_address
 
 log = logging.getLogger("eplb.plugin")
@@ -23,12 +22,23 @@ _LOOK_SECONDS = 1.0
 _LONGEST_WAIT_SECONDS = 60.0
 
 
-def _usual_port_if_free(host: str) -> int:
-    try:
-        socket.create_server((host, DEFAULT_PORT)).close()
-    except OSError:
-        return 0
-    return DEFAULT_PORT
+def _start_on_a_free_port(options: Mapping[str, Any]) -> EmbeddedScheduler:
+    """The usual one, if possible. Asking first would let two engines that start together both choose it."""
+    if "port" not in options:
+        try:
+            return start_scheduler(**options, port=DEFAULT_PORT)
+        except SchedulerError as error:
+            if "the port is in use" not in str(error):
+                raise
+    return start_scheduler(**options)
+
+
+def _as_file(key: bytes) -> str:
+    """A path for this user alone that ends with this process, which is often killed before it can remove a file."""
+    descriptor = os.memfd_create("eplb-key")
+    os.fchmod(descriptor, 0o600)
+    os.write(descriptor, key)
+    return f"/proc/{os.getpid()}/fd/{descriptor}"
 
 
 def _is_dead(pid: int) -> bool:
@@ -44,18 +54,14 @@ class OwnScheduler:
         options = dict(settings)
         from_file = read_options(options.pop("options")) if "options" in options else {}
         self._options: dict[str, Any] = {"host": host, **from_file, **options}
-        self._options.setdefault("port", _usual_port_if_free(self._options["host"]))
         self._folder = Path(tempfile.mkdtemp(prefix="eplb-"))  # which only this user may open
         # So that a pause or a drain outlives a scheduler that dies.
         self._options.setdefault("state", str(self._folder / "state"))
-        given = self._options.get("auth_key") or os.environ.get("EPLB_AUTH_KEY")
+        given = self._options.get("auth_key") or os.environ.get("EPLB_AUTH_KEY", "").strip()
         self.key = os.fsdecode(given) if given else secrets.token_hex(32)
         self._options["auth_key"] = self.key
-        key_file = self._folder / "key"
-        key_file.touch(0o600)
-        key_file.write_bytes(os.fsencode(self.key))
         try:
-            self._running = start_scheduler(**self._options)
+            self._running = _start_on_a_free_port(self._options)
         except BaseException:
             shutil.rmtree(self._folder)
             raise
@@ -64,6 +70,7 @@ class OwnScheduler:
         self.address = f"{host}:{port}" if listens_on in ("0.0.0.0", "::") else self._running.address
         self._closed, self._lock = threading.Event(), threading.Lock()
         threading.Thread(target=self._keep, name="eplb-scheduler-keeper", daemon=True).start()
+        key_file = _as_file(os.fsencode(self.key))
         log.info("eplb's scheduler is up: eplb status --scheduler %s --auth-key-file %s", self.address, key_file)
         if self._running.metrics_address:
             log.info("eplb's metrics are at http://%s/metrics", self._running.metrics_address)

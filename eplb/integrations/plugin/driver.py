@@ -178,7 +178,7 @@ class Driver:
             host = "127.0.0.1" if shares_loopback else self._adapter.host_address()
             own = self._own_scheduler = OwnScheduler(EmbeddedSettings.from_environment().given, host)
             # A key from the environment is there on every rank, and need not cross the network.
-            return [own.address, None if own.key == os.environ.get("EPLB_AUTH_KEY") else own.key]
+            return [own.address, None if own.key == os.environ.get("EPLB_AUTH_KEY", "").strip() else own.key]
 
         return everyone.gather(everyone.together(start))[0]
 

@@ -43,6 +43,7 @@ _MOST_IN_FLIGHT_SECONDS = 60.0
 _SHIFT_QUORUM = 0.25  # of the ranks; one rank's tokens change whenever its requests do
 _LARGE_FALL = 0.03  # in balance
 _LEAST_STEP = 0.5  # of the usual step's time; a shift in smaller ones says little about where the time goes
+_ROLLBACK = "the layout before the last plan"
 
 Verdict = tuple[str, str]  # one of DECISIONS, and the reason
 
@@ -229,8 +230,9 @@ class Job:
         state, problems = self.state, []
         state.orders = state.orders.for_ranks_of(window)
         if obstacle := drain_obstacle(window, state.orders.drained):
-            problems.append(f"gave up draining {name_ranks(list(state.orders.drained))}: {obstacle}")
-            state.orders = replace(state.orders, drained=window.empty_ranks)
+            problems.append(f"put off draining {name_ranks(list(state.orders.drained))}: {obstacle}")
+            put_off = {*state.orders.drained, *state.orders.put_off} - set(window.empty_ranks)
+            state.orders = replace(state.orders, drained=window.empty_ranks, put_off=tuple(sorted(put_off)))
         # Ranks past version 0 were balanced while this scheduler was away, on newer traffic than the file's.
         if self._warm_start is not None and not (window.version or window.key.epoch or self.options.observe_only):
             if misfit := _misfit(self._warm_start, window):
@@ -442,8 +444,19 @@ class Job:
         return self._answer("paused", "paused by an operator; a plan that was already sent still completes", now)
 
     def resume(self, now: float) -> dict[str, Any]:
-        self.state.orders = replace(self.state.orders, paused=False).aiming_at(None)
-        return self._answer("idle", "resumed; the next window decides", now)
+        orders, note = self._without_goal()
+        self.state.orders = replace(orders, paused=False)
+        return self._answer("idle", f"resumed; the next window decides{note}", now)
+
+    def _without_goal(self) -> tuple[OperatorState, str]:
+        """A rollback that the ranks have not carried out goes back into the history, and the answer says so."""
+        orders, window = self.state.orders, self.state.window
+        if orders.goal is None or orders.goal_name != _ROLLBACK:
+            return orders.aiming_at(None), ""
+        if window and np.array_equal(np.sort(orders.goal), np.sort(window.layout)):
+            return orders.aiming_at(None), ""
+        note = ". The rollback may not finish now, so its layout is back in the history"
+        return orders.remembering(orders.goal).aiming_at(None), note
 
     def rebalance(self, now: float, dry_run: bool = False) -> dict[str, Any]:
         """Plan on the last window with tokens, whatever the gain, the payback, the back-off or a pause say."""
@@ -455,7 +468,11 @@ class Job:
         reason = str(proposal) if proposal.moves else f"balance is {proposal.balance_before:.3f}; no move raises it"
         if sent:
             # A goal, because the ranks may have moved on since this window and would then skip a plain plan.
-            self.state.orders = self.state.orders.aiming_at(proposal.after, "the layout that an operator asked for")
+            orders, note = self._without_goal()
+            self.state.orders, reason = (
+                orders.aiming_at(proposal.after, "the layout that an operator asked for"),
+                reason + note,
+            )
             self.state.group.proposal = proposal
             self._adopt(window, proposal, now)
             self._note("planned", f"an operator asked to rebalance: {proposal}", now)
@@ -475,7 +492,7 @@ class Job:
         if not (history := self.state.orders.history):
             raise SchedulerError(f"job {self.name} has no earlier layout: this scheduler has no plan left to undo.")
         orders = replace(self.state.orders, paused=True, history=history[:-1])
-        self._grant(orders.aiming_at(history[-1], "the layout before the last plan"), now)
+        self._grant(orders.aiming_at(history[-1], _ROLLBACK), now)
         return self._answer("moving", "rolling back the last plan, and paused until `eplb resume`", now)
 
     def drain(self, now: float, ranks: Sequence[int]) -> dict[str, Any]:
@@ -489,14 +506,17 @@ class Job:
         if not (ranks := list(rank_list(verb, named))):
             raise InvalidArgumentError(f"name at least one rank to {verb}.")
         window = self.state.usable_window(to_move=True)
-        before = set(self.state.orders.drained)
+        before, put_off = set(self.state.orders.drained), self.state.orders.put_off
+        still_put_off = tuple(rank for rank in put_off if rank not in ranks)
         drained = tuple(sorted(before | set(ranks) if verb == "drain" else before - set(ranks)))
-        if ranks[-1] >= window.ranks:
-            raise InvalidArgumentError(f"there is no rank {ranks[-1]}; the job has ranks 0 to {window.ranks - 1}.")
+        if (last := max(set(ranks) - set(put_off if verb == "undrain" else ()), default=0)) >= window.ranks:
+            raise InvalidArgumentError(f"there is no rank {last}; the job has ranks 0 to {window.ranks - 1}.")
         if obstacle := drain_obstacle(window, drained):
             raise SchedulerError(f"cannot {verb} {name_ranks(ranks)}: {obstacle}")
         if set(drained) == before:
             reason = f"nothing to do: {name_ranks(ranks)} {'already' if verb == 'drain' else 'not'} drained"
+            reason = reason if still_put_off == put_off else "dropped the drain that was put off"
+            self.state.orders = replace(self.state.orders, put_off=still_put_off)
             return {
                 "job": self.name,
                 "paused": self.state.orders.paused,
@@ -504,8 +524,10 @@ class Job:
                 "drained": [*drained],
                 "moves": 0,
             }
-        moves = self._grant(replace(self.state.orders, drained=drained).aiming_at(None), now)
-        answer = self._answer("moving", f"{verb}ing {name_ranks(ranks)} with {moves} move{'s' * (moves != 1)}", now)
+        orders, note = self._without_goal()
+        moves = self._grant(replace(orders, drained=drained, put_off=still_put_off), now)
+        reason = f"{verb}ing {name_ranks(ranks)} with {moves} move{'s' * (moves != 1)}{note}"
+        answer = self._answer("moving", reason, now)
         return answer | {"drained": [*drained], "moves": moves}
 
     def _grant(self, orders: OperatorState, now: float) -> int:

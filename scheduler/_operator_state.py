@@ -46,6 +46,7 @@ class OperatorState:
     history: tuple[np.ndarray, ...] = ()  # the layouts that a rollback returns to, newest last
     instance: int | None = None  # the start of the engine that the goal and the history belong to
     members: tuple[int, ...] = ()  # who its ranks were
+    put_off: tuple[int, ...] = ()  # drains that this start of the engine cannot carry out, and that bind the next
 
     def aiming_at(self, goal: np.ndarray | None, name: str = "") -> "OperatorState":
         return replace(self, goal=goal, goal_name=name)
@@ -66,7 +67,7 @@ class OperatorState:
             return self
         if not same_engine:
             # The ranks own the layout, so one that they have emptied stays drained if the scheduler forgot why.
-            drained = tuple(sorted({*self.drained, *window.empty_ranks}))
+            drained = tuple(sorted({*self.drained, *self.put_off, *window.empty_ranks}))
             return OperatorState(self.paused, drained, instance=window.instance, members=members)
         numbers = {member: rank for rank, member in enumerate(self.members)}
         was = np.array([numbers.get(member, -1) for member in members])
@@ -76,6 +77,7 @@ class OperatorState:
             history=tuple(np.where(was[:, None] >= 0, layout[:, was].astype(np.int64), -1) for layout in self.history),
             instance=window.instance,
             members=members,
+            put_off=self.put_off,
         )
 
 
@@ -114,7 +116,7 @@ class StoredState:
     @property
     def standing(self) -> bool:
         """Whether it also binds the next start of the engine."""
-        return self.orders.paused or bool(self.orders.drained)
+        return self.orders.paused or bool(self.orders.drained or self.orders.put_off)
 
 
 class StateStore:
@@ -154,17 +156,20 @@ class StateStore:
         with self._writing:
             if self._folder is None or self._descriptor is None:
                 return
-            path = self._folder / f"{job}{SUFFIX}"
-            if stored is None:
-                try:
-                    path.unlink(missing_ok=True)
-                except OSError as error:
-                    raise FormatError(f"cannot remove {path}: {error.strerror}.") from error
-            else:
-                with atomic_write(path) as file:
-                    file.write(_encode(stored))
+            if not _is_open(self._folder, self._descriptor):  # as after a cleaner of /tmp
+                self._make_again(self._folder, self._descriptor)
+            _write(self._folder / f"{job}{SUFFIX}", stored)
             with suppress(OSError):
                 os.fsync(self._descriptor)  # so that the new name outlives a power cut too
+
+    def _make_again(self, folder: Path, old_descriptor: int) -> None:
+        try:
+            self._descriptor = _hold(folder)
+        except InvalidArgumentError as error:
+            raise FormatError(str(error)) from error
+        os.close(old_descriptor)
+        for job, stored in list(self.jobs.items()):
+            _write(folder / f"{job}{SUFFIX}", stored)
 
     def close(self) -> None:
         with self._writing:
@@ -173,6 +178,23 @@ class StateStore:
                     fcntl.flock(self._descriptor, fcntl.LOCK_UN)  # a fork may hold the descriptor too
                 os.close(self._descriptor)
                 self._descriptor = None
+
+
+def _is_open(folder: Path, descriptor: int) -> bool:
+    with suppress(OSError):
+        return os.path.samestat(folder.stat(), os.fstat(descriptor))
+    return False
+
+
+def _write(path: Path, stored: StoredState | None) -> None:
+    if stored is None:
+        try:
+            return path.unlink(missing_ok=True)
+        except OSError as error:
+            raise FormatError(f"cannot remove {path}: {error.strerror}.") from error
+    with atomic_write(path) as file:
+        file.write(_encode(stored))
+    return None
 
 
 def _hold(folder: Path) -> int:
@@ -223,7 +245,7 @@ def _encode(stored: StoredState) -> bytes:
         "format": STATE_FORMAT,
         "version": STATE_VERSION,
         "paused": orders.paused,
-        "drained": orders.drained,
+        "drained": sorted({*orders.drained, *orders.put_off}),
         "attached": stored.attached,
         "instance": orders.instance,
         "members": orders.members,

@@ -67,6 +67,11 @@ def _while_attended(job: JobState, now: float) -> dict[str, str]:
         found["ranks_lost" if states & {"absent", "silent"} else "ranks_failing"] = trouble
     elif job.decision and job.decision.kind == "error" and not job.split:
         found["error"] = job.decision.reason
+    elif job.orders.put_off:
+        found["error"] = (
+            f"this start of the engine cannot drain {name_ranks(list(job.orders.put_off))}. The drain binds its next "
+            "start, unless `eplb undrain` drops it"
+        )
     if job.group.stalled_seconds > job.options.stalled_seconds:
         found["stalled"] = (
             f"a plan has not advanced for {job.group.stalled_seconds:.0f} s although the ranks are stepping. "

@@ -1,5 +1,7 @@
 """A job's side of drains, regroups and uneven layers, and the orders that outlast a scheduler."""
 
+import shutil
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +10,7 @@ from scheduler_kit import EXPERTS, LAYERS, RANKS, Rig, traffic
 
 import eplb
 from eplb.core import InvalidArgumentError, SchedulerError, arrivals, check_layout, contiguous_layout, used_slots
+from eplb.scheduler._operator_state import OperatorState, StateStore, StoredState
 
 
 class Elastic(Rig):
@@ -99,8 +102,47 @@ def test_a_drain_that_cannot_be_done_says_why_and_changes_nothing(change, ranks,
 
 def test_ranks_that_cannot_drain_are_never_sent_an_empty_slot(caplog):
     rig = Rig(down_ranks=[1])
-    assert not rig.run() and "gave up draining rank 1" in caplog.text
+    assert not rig.run() and "put off draining rank 1" in caplog.text
     assert rig.run().layout.min() >= 0
+
+
+def test_a_start_that_cannot_drain_keeps_the_drain_for_the_next_and_is_not_healthy(tmp_path):
+    short = Elastic(slots=4, orders=OperatorState(drained=(3, 9)))
+    short.run(), short.run(), short.run()
+    assert not short.empty and "cannot drain ranks 3, 9" in short.status["problems"]["error"]
+    assert "dropped" in short.job.undrain(short.now, [9])["reason"]
+    store = StateStore(tmp_path)
+    store.save("default", StoredState(short.state.orders))
+    store.close()
+    with closing(StateStore(tmp_path)) as reopened:
+        for orders in (short.state.orders, reopened.jobs["default"].orders):
+            whole = Elastic(orders=replace(orders, instance=-1))
+            whole.run(), whole.run()
+            assert whole.empty == [3] and whole.status["healthy"]
+
+
+def test_a_state_folder_that_was_removed_is_made_again_with_every_job(tmp_path):
+    with closing(StateStore(tmp_path / "state")) as store:
+        store.save("a", StoredState(OperatorState(paused=True)))
+        shutil.rmtree(tmp_path / "state")
+        store.save("b", StoredState(OperatorState(drained=(1,))))
+    with closing(StateStore(tmp_path / "state")) as store:
+        assert store.jobs["a"].orders.paused and store.jobs["b"].orders.drained == (1,)
+
+
+@pytest.mark.parametrize("command", [("drain", [3]), ("resume",)])
+def test_a_rollback_that_is_called_off_can_be_started_again(command):
+    rig = Elastic()
+    start = rig.layout
+    rig.run(), rig.run()
+    left = len(rig.state.orders.history)
+    rig.job.rollback(rig.now), rig.take()
+    assert "back in the history" in getattr(rig.job, command[0])(rig.now, *command[1:])["reason"]
+    rig.take(), rig.job.undrain(rig.now, [3]), rig.take()
+    assert len(rig.state.orders.history) == left
+    while rig.state.orders.history:
+        rig.do("rollback")
+    assert not arrivals(rig.layout, start).any() and "history" not in rig.job.resume(rig.now)["reason"]
 
 
 def test_a_new_scheduler_takes_up_stored_orders():

@@ -130,10 +130,10 @@ def test_a_newer_format_and_a_folder_in_use_are_refused(start_daemon, tmp_path, 
 
 def test_an_order_that_cannot_be_saved_holds_and_says_so(start_daemon, cli, tmp_path):
     daemon = start_daemon(state=str(tmp_path / "state"))
-    (tmp_path / "state").rmdir()
+    (tmp_path / "state").rmdir(), (tmp_path / "state").touch()
     code, _, err = cli("pause")
     assert code == 0 and "a restart of the scheduler would lose it" in err
     assert status_of(daemon)["paused"] and list(status_of(daemon)["problems"]) == ["unsaved"]
-    (tmp_path / "state").mkdir()
+    (tmp_path / "state").unlink()
     assert not cli("pause")[2] and status_of(daemon)["healthy"]
     assert json.loads((tmp_path / "state/default.eplb-state.json").read_text())["paused"]

@@ -24,7 +24,7 @@ from eplb.wire import (
     plan_id,
 )
 
-from ._operator_state import OperatorState, drain_obstacle, is_ready
+from ._operator_state import ROLLBACK, OperatorState, drain_obstacle, is_ready, same_experts
 from ._options import Options, rank_list
 from ._pricing import Backoff, Proposal, Proposer, Scorer, Situation, unit_seconds
 from ._ranks import RankSpeeds, Roster, printable
@@ -43,7 +43,6 @@ _MOST_IN_FLIGHT_SECONDS = 60.0
 _SHIFT_QUORUM = 0.25  # of the ranks; one rank's tokens change whenever its requests do
 _LARGE_FALL = 0.03  # in balance
 _LEAST_STEP = 0.5  # of the usual step's time; a shift in smaller ones says little about where the time goes
-_ROLLBACK = "the layout before the last plan"
 
 Verdict = tuple[str, str]  # one of DECISIONS, and the reason
 
@@ -228,11 +227,10 @@ class Job:
     def _fit_orders(self, window: Window) -> str:
         """Fit the operator's orders to these ranks. Returns what had to be dropped, and why."""
         state, problems = self.state, []
-        state.orders = state.orders.for_ranks_of(window)
-        if obstacle := drain_obstacle(window, state.orders.drained):
-            problems.append(f"put off draining {name_ranks(list(state.orders.drained))}: {obstacle}")
-            put_off = {*state.orders.drained, *state.orders.put_off} - set(window.empty_ranks)
-            state.orders = replace(state.orders, drained=window.empty_ranks, put_off=tuple(sorted(put_off)))
+        state.orders = state.orders.for_ranks_of(window).with_drains_that_fit(window)
+        if put_off := state.orders.put_off:
+            obstacle = drain_obstacle(window, [*state.orders.drained, *put_off])
+            problems.append(f"put off draining {name_ranks(list(put_off))}: {obstacle}")
         # Ranks past version 0 were balanced while this scheduler was away, on newer traffic than the file's.
         if self._warm_start is not None and not (window.version or window.key.epoch or self.options.observe_only):
             if misfit := _misfit(self._warm_start, window):
@@ -358,7 +356,7 @@ class Job:
             state.orders = orders = orders.aiming_at(ready, orders.goal_name or name)
         if orders.goal is None:
             return None
-        if np.array_equal(np.sort(orders.goal), np.sort(window.layout)):
+        if same_experts(orders.goal, window.layout):
             # A plan in flight may still take the ranks away from it, so a paused job keeps its goal.
             state.orders = orders if orders.paused else orders.aiming_at(None)
             return None
@@ -449,14 +447,11 @@ class Job:
         return self._answer("idle", f"resumed; the next window decides{note}", now)
 
     def _without_goal(self) -> tuple[OperatorState, str]:
-        """A rollback that the ranks have not carried out goes back into the history, and the answer says so."""
-        orders, window = self.state.orders, self.state.window
-        if orders.goal is None or orders.goal_name != _ROLLBACK:
-            return orders.aiming_at(None), ""
-        if window and np.array_equal(np.sort(orders.goal), np.sort(window.layout)):
-            return orders.aiming_at(None), ""
+        """Also returns what the answer is to say about it."""
+        before, window = self.state.orders, self.state.window
+        orders = before.without_goal(window.layout if window else None)
         note = ". The rollback may not finish now, so its layout is back in the history"
-        return orders.remembering(orders.goal).aiming_at(None), note
+        return orders, note * (orders.history is not before.history)
 
     def rebalance(self, now: float, dry_run: bool = False) -> dict[str, Any]:
         """Plan on the last window with tokens, whatever the gain, the payback, the back-off or a pause say."""
@@ -492,7 +487,7 @@ class Job:
         if not (history := self.state.orders.history):
             raise SchedulerError(f"job {self.name} has no earlier layout: this scheduler has no plan left to undo.")
         orders = replace(self.state.orders, paused=True, history=history[:-1])
-        self._grant(orders.aiming_at(history[-1], _ROLLBACK), now)
+        self._grant(orders.aiming_at(history[-1], ROLLBACK), now)
         return self._answer("moving", "rolling back the last plan, and paused until `eplb resume`", now)
 
     def drain(self, now: float, ranks: Sequence[int]) -> dict[str, Any]:
@@ -516,16 +511,17 @@ class Job:
         if set(drained) == before:
             reason = f"nothing to do: {name_ranks(ranks)} {'already' if verb == 'drain' else 'not'} drained"
             reason = reason if still_put_off == put_off else "dropped the drain that was put off"
-            self.state.orders = replace(self.state.orders, put_off=still_put_off)
+            # The next window starts on those that fit now.
+            self.state.orders = replace(self.state.orders, put_off=still_put_off).with_drains_that_fit(window)
             return {
                 "job": self.name,
                 "paused": self.state.orders.paused,
                 "reason": reason,
-                "drained": [*drained],
+                "drained": [*self.state.orders.drained],
                 "moves": 0,
             }
         orders, note = self._without_goal()
-        moves = self._grant(replace(orders, drained=drained, put_off=still_put_off), now)
+        moves = self._grant(replace(orders, drained=drained, put_off=still_put_off).with_drains_that_fit(window), now)
         reason = f"{verb}ing {name_ranks(ranks)} with {moves} move{'s' * (moves != 1)}{note}"
         answer = self._answer("moving", reason, now)
         return answer | {"drained": [*drained], "moves": moves}

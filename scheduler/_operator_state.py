@@ -30,6 +30,7 @@ SUFFIX = ".eplb-state.json"  # no other file in the folder is touched
 _MAX_BYTES = 256 << 20
 _LOCK_SECONDS = 3.0  # for a scheduler that is just ending
 _HISTORY = 8
+ROLLBACK = "the layout before the last plan"  # the name of its goal
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +57,21 @@ class OperatorState:
             return self
         return replace(self, history=(*self.history, layout)[-_HISTORY:])
 
+    def without_goal(self, live: np.ndarray | None = None) -> "OperatorState":
+        """A rollback that has not reached the `live` layout goes back into the history."""
+        if self.goal is None or self.goal_name != ROLLBACK or (live is not None and same_experts(self.goal, live)):
+            return self.aiming_at(None)
+        return self.remembering(self.goal).aiming_at(None)
+
+    def with_drains_that_fit(self, window: Window) -> "OperatorState":
+        """Those that `window`'s ranks cannot carry out are put off."""
+        wanted = sorted({*self.drained, *self.put_off})
+        present = tuple(rank for rank in wanted if rank < window.ranks)
+        drained = next(
+            (each for each in (present, self.drained) if not drain_obstacle(window, each)), window.empty_ranks
+        )
+        return replace(self, drained=drained, put_off=tuple(rank for rank in wanted if rank not in drained))
+
     def for_ranks_of(self, window: Window) -> "OperatorState":
         """The same orders in the numbering of `window`'s ranks, less those that were meant for another engine."""
         members, shape = window.members, (window.layers, len(self.members), window.slots)
@@ -71,14 +87,20 @@ class OperatorState:
             return OperatorState(self.paused, drained, instance=window.instance, members=members)
         numbers = {member: rank for rank, member in enumerate(self.members)}
         was = np.array([numbers.get(member, -1) for member in members])
+        wanted, history = [*self.drained, *self.put_off], self.without_goal().history
         return OperatorState(
             self.paused,
-            tuple(np.flatnonzero(np.isin(was, self.drained)).tolist()),
-            history=tuple(np.where(was[:, None] >= 0, layout[:, was].astype(np.int64), -1) for layout in self.history),
+            tuple(np.flatnonzero(np.isin(was, wanted)).tolist()),
+            history=tuple(np.where(was[:, None] >= 0, layout[:, was].astype(np.int64), -1) for layout in history),
             instance=window.instance,
             members=members,
-            put_off=self.put_off,
+            put_off=tuple(rank for rank in wanted if rank >= len(self.members)),  # these named no member
         )
+
+
+def same_experts(layout: np.ndarray, other: np.ndarray) -> bool:
+    """On each rank, in whichever slots."""
+    return np.array_equal(np.sort(layout), np.sort(other))
 
 
 def is_ready(layout: np.ndarray, window: Window, drained: Sequence[int]) -> bool:

@@ -83,11 +83,12 @@ def find_hosts(group: Membership) -> list[int]:
     return [names.index(name) for name in names]
 
 
-def _nameless_file() -> int:
+def nameless_file(label: bytes) -> int:
+    """The descriptor of a file in memory."""
     # Through libc, because conda's builds of Python have no os.memfd_create.
-    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"eplb-store", _CLOSE_ON_EXEC)
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(label, _CLOSE_ON_EXEC)
     if descriptor < 0:
-        raise TransferError(f'cannot make the host store: {os.strerror(ctypes.get_errno())}. Use source="peer".')
+        raise TransferError(f"cannot make a file in memory for {label.decode()}: {os.strerror(ctypes.get_errno())}.")
     return descriptor
 
 
@@ -104,7 +105,7 @@ def shared_bytes(size: int, group: Membership, hosts: Sequence[int]) -> torch.Te
             raise TransferError(f'the host store {lack}. Use source="peer", which keeps no host copy.')
         if hosts.count(first) == 1:
             return ""
-        opened.append(_nameless_file())
+        opened.append(nameless_file(b"eplb-store"))
         os.ftruncate(opened[0], size)
         return f"/proc/{os.getpid()}/fd/{opened[0]}"
 

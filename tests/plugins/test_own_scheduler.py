@@ -13,6 +13,7 @@ from eplb.scheduler import get_manager_client
 def test_it_leaves_no_key_on_disk_strips_it_as_ranks_do_and_gives_way_on_its_port(tmp_path, monkeypatch, caplog, cli):
     monkeypatch.setenv("EPLB_AUTH_KEY", "a-long-lived-key\n")
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.delattr("os.memfd_create", raising=False)  # as in conda's Python
     caplog.set_level(logging.INFO)
     start = _own_scheduler.start_scheduler
     with socket.socket() as rival:

@@ -121,6 +121,33 @@ def test_a_start_that_cannot_drain_keeps_the_drain_for_the_next_and_is_not_healt
             assert whole.empty == [3] and whole.status["healthy"]
 
 
+def test_a_drain_that_is_put_off_holds_up_no_other_and_follows_its_rank_through_a_regroup():
+    rig = Elastic(orders=OperatorState(drained=(1, 9)))
+    rig.run(), rig.run(), rig.run()
+    assert rig.empty == [1] and rig.state.orders.put_off == (9,)
+    rig = Elastic(orders=OperatorState(drained=(2, 3)))
+    rig.run(), rig.run()
+    assert not rig.empty
+    rig.regroup([15, 16, 11, 12, 13, 14])
+    rig.run(), rig.run(), rig.run()
+    assert rig.empty == [4, 5] and rig.status["healthy"]
+    rig = Elastic(orders=OperatorState(drained=(2, 3)))
+    rig.run(), rig.run(), rig.do("drain", [0])
+    assert rig.empty == [0] and rig.state.orders.put_off == (2, 3)
+    rig.do("undrain", [0]), rig.do("undrain", [2]), rig.run()
+    assert rig.empty == [3] and rig.status["healthy"]
+
+
+def test_a_regroup_keeps_an_unfinished_rollback_in_the_history():
+    rig = Elastic()
+    rig.run(), rig.run()
+    left = len(rig.state.orders.history)
+    rig.job.rollback(rig.now), rig.take()
+    rig.regroup([11, 12, 13])
+    rig.run()
+    assert len(rig.state.orders.history) == left > 0
+
+
 def test_a_state_folder_that_was_removed_is_made_again_with_every_job(tmp_path):
     with closing(StateStore(tmp_path / "state")) as store:
         store.save("a", StoredState(OperatorState(paused=True)))

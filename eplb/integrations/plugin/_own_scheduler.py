@@ -15,6 +15,7 @@ import psutil
 from eplb.core import EplbError, SchedulerError
 from eplb.scheduler import EmbeddedScheduler, read_options, start_scheduler
 from eplb.wire import DEFAULT_PORT, parse_address
+from eplb.worker import nameless_file
 
 log = logging.getLogger("eplb.plugin")
 
@@ -35,7 +36,7 @@ def _start_on_a_free_port(options: Mapping[str, Any]) -> EmbeddedScheduler:
 
 def _as_file(key: bytes) -> str:
     """A path for this user alone that ends with this process, which is often killed before it can remove a file."""
-    descriptor = os.memfd_create("eplb-key")
+    descriptor = nameless_file(b"eplb-key")
     os.fchmod(descriptor, 0o600)
     os.write(descriptor, key)
     return f"/proc/{os.getpid()}/fd/{descriptor}"
@@ -61,6 +62,7 @@ class OwnScheduler:
         self.key = os.fsdecode(given) if given else secrets.token_hex(32)
         self._options["auth_key"] = self.key
         try:
+            key_file = _as_file(os.fsencode(self.key))
             self._running = _start_on_a_free_port(self._options)
         except BaseException:
             shutil.rmtree(self._folder)
@@ -70,7 +72,6 @@ class OwnScheduler:
         self.address = f"{host}:{port}" if listens_on in ("0.0.0.0", "::") else self._running.address
         self._closed, self._lock = threading.Event(), threading.Lock()
         threading.Thread(target=self._keep, name="eplb-scheduler-keeper", daemon=True).start()
-        key_file = _as_file(os.fsencode(self.key))
         log.info("eplb's scheduler is up: eplb status --scheduler %s --auth-key-file %s", self.address, key_file)
         if self._running.metrics_address:
             log.info("eplb's metrics are at http://%s/metrics", self._running.metrics_address)

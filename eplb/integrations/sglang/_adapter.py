@@ -82,7 +82,8 @@ class SglangAdapter:
             "EPLB_DISPATCH in SGLang. Choose with --ep-dispatch-algorithm.": settings.dispatch != "static",
             f"--expert-distribution-recorder-mode {mode}: it counts on the host, or by slot. Drop it.": mode != "stat",
             "weights shared by the transfer engine or ModelExpress: another server would read moved experts as if "
-            "they had not moved. Use --remote-instance-weight-loader-backend nccl.": self._is_read_directly,
+            "they had not moved. Drop --remote-instance-weight-loader-start-seed-via-transfer-engine, and use "
+            "--remote-instance-weight-loader-backend nccl.": self._is_read_directly,
             **{f"{reason} {_PLANNER_ALONE}": applies for reason, applies in reasons.items()},
         }
 

@@ -35,7 +35,7 @@ def take_hold(worker: Any) -> None:
     theirs = worker.vllm_config.parallel_config.eplb_config
     theirs.use_async, theirs.communicator, theirs.window_size = False, "torch_gloo", 1
     if hasattr(theirs, "rebalance"):
-        theirs.rebalance = False
+        theirs.rebalance, theirs.taken_by_eplb = False, True
 
 
 class VllmAdapter:
@@ -47,13 +47,15 @@ class VllmAdapter:
         self._worker, self._parallel, self._counts = worker, worker.vllm_config.parallel_config, True
 
     def refusals(self, settings: RuntimeSettings) -> dict[str, object]:
+        theirs = self._parallel.eplb_config  # which an earlier worker of this process may have changed
+        stays_put = not (getattr(theirs, "rebalance", True) or hasattr(theirs, "taken_by_eplb"))
         return {
             "vLLM's routing tables off. Add --enable-expert-parallel --enable-eplb.": not self._parallel.enable_eplb,
             f"--enable-elastic-ep: {_MOVES_ITSELF}": self._parallel.enable_elastic_ep,
             f"--enable-fault-tolerance: {_MOVES_ITSELF}": self._parallel.enable_fault_tolerance,
             _LORA: lora_on_experts(self._worker.vllm_config),
             "rebalance false in --eplb-config, which asks that no expert move. Drop it; EPLB_OBSERVE_ONLY=1 "
-            "keeps them in place.": not getattr(self._parallel.eplb_config, "rebalance", True),
+            "keeps them in place.": stays_put,
         }
 
     def _model_refusals(self, model: Any) -> dict[str, object]:

@@ -132,7 +132,7 @@ def test_a_drain_that_is_put_off_holds_up_no_other_and_follows_its_rank_through_
     rig.run(), rig.run(), rig.run()
     assert rig.empty == [4, 5] and rig.status["healthy"]
     rig = Elastic(orders=OperatorState(drained=(2, 3)))
-    rig.run(), rig.run(), rig.do("drain", [0])
+    rig.run(), rig.run(), rig.run(), rig.do("drain", [0])
     assert rig.empty == [0] and rig.state.orders.put_off == (2, 3)
     rig.do("undrain", [0]), rig.do("undrain", [2]), rig.run()
     assert rig.empty == [3] and rig.status["healthy"]

@@ -90,7 +90,8 @@ def test_plans_pass_its_own_checks_also_in_a_spawned_child(ascend, caplog):
     on_worker(worker, "1")
     with caplog.at_level(logging.INFO):
         policy = pickle.loads(pickle.dumps(worker.init_device()))
-    assert caplog.messages == ["eplb is vllm-ascend's EPLB policy"]
+    untested, announcement = caplog.messages  # the wheel is not installed
+    assert "of unknown release" in untested and announcement == "eplb is vllm-ascend's EPLB policy"
     table, load = random_layout((3, 8, 5), 32, seed=0), np.random.default_rng(0).pareto(2, (3, 32)) * 1000
     replicas = np.stack([np.bincount(layer.ravel()) for layer in table])
     by_slot = np.take_along_axis(load / replicas, table.reshape(3, -1), 1).reshape(table.shape).astype(int)

@@ -10,7 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from eplb.core import EplbError, InvalidArgumentError, ProtocolError, SchedulerError, arrivals, keep_slots, used_slots
+from eplb.core import (
+    EplbError,
+    InvalidArgumentError,
+    ProtocolError,
+    SchedulerError,
+    arrivals,
+    keep_slots,
+    same_experts,
+    used_slots,
+)
 from eplb.planner import Planner
 from eplb.wire import (
     Fault,
@@ -24,7 +33,7 @@ from eplb.wire import (
     plan_id,
 )
 
-from ._operator_state import ROLLBACK, OperatorState, drain_obstacle, is_ready, same_experts
+from ._operator_state import ROLLBACK, OperatorState, drain_obstacle, is_ready
 from ._options import Options, rank_list
 from ._pricing import Backoff, Proposal, Proposer, Scorer, Situation, unit_seconds
 from ._ranks import RankSpeeds, Roster, printable
@@ -229,7 +238,7 @@ class Job:
         state, problems = self.state, []
         state.orders = state.orders.for_ranks_of(window).with_drains_that_fit(window)
         if put_off := state.orders.put_off:
-            obstacle = drain_obstacle(window, [*state.orders.drained, *put_off])
+            obstacle = drain_obstacle(window, state.orders.wanted_drains)
             problems.append(f"put off draining {name_ranks(list(put_off))}: {obstacle}")
         # Ranks past version 0 were balanced while this scheduler was away, on newer traffic than the file's.
         if self._warm_start is not None and not (window.version or window.key.epoch or self.options.observe_only):
@@ -464,10 +473,8 @@ class Job:
         if sent:
             # A goal, because the ranks may have moved on since this window and would then skip a plain plan.
             orders, note = self._without_goal()
-            self.state.orders, reason = (
-                orders.aiming_at(proposal.after, "the layout that an operator asked for"),
-                reason + note,
-            )
+            self.state.orders = orders.aiming_at(proposal.after, "the layout that an operator asked for")
+            reason += note
             self.state.group.proposal = proposal
             self._adopt(window, proposal, now)
             self._note("planned", f"an operator asked to rebalance: {proposal}", now)

@@ -14,7 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from eplb.core import FormatError, InvalidArgumentError, SchedulerError, atomic_write, replica_counts, used_slots
+from eplb.core import (
+    FormatError,
+    InvalidArgumentError,
+    SchedulerError,
+    atomic_write,
+    replica_counts,
+    same_experts,
+    used_slots,
+)
 from eplb.formats import parse_json
 from eplb.wire import MAX_EXPERTS, check_job_name
 
@@ -49,6 +57,10 @@ class OperatorState:
     members: tuple[int, ...] = ()  # who its ranks were
     put_off: tuple[int, ...] = ()  # drains that this start of the engine cannot carry out, and that bind the next
 
+    @property
+    def wanted_drains(self) -> list[int]:
+        return sorted({*self.drained, *self.put_off})
+
     def aiming_at(self, goal: np.ndarray | None, name: str = "") -> "OperatorState":
         return replace(self, goal=goal, goal_name=name)
 
@@ -65,7 +77,7 @@ class OperatorState:
 
     def with_drains_that_fit(self, window: Window) -> "OperatorState":
         """Those that `window`'s ranks cannot carry out are put off."""
-        wanted = sorted({*self.drained, *self.put_off})
+        wanted = self.wanted_drains
         present = tuple(rank for rank in wanted if rank < window.ranks)
         drained = next(
             (each for each in (present, self.drained) if not drain_obstacle(window, each)), window.empty_ranks
@@ -83,11 +95,11 @@ class OperatorState:
             return self
         if not same_engine:
             # The ranks own the layout, so one that they have emptied stays drained if the scheduler forgot why.
-            drained = tuple(sorted({*self.drained, *self.put_off, *window.empty_ranks}))
+            drained = tuple(sorted({*self.wanted_drains, *window.empty_ranks}))
             return OperatorState(self.paused, drained, instance=window.instance, members=members)
         numbers = {member: rank for rank, member in enumerate(self.members)}
         was = np.array([numbers.get(member, -1) for member in members])
-        wanted, history = [*self.drained, *self.put_off], self.without_goal().history
+        wanted, history = self.wanted_drains, self.without_goal().history
         return OperatorState(
             self.paused,
             tuple(np.flatnonzero(np.isin(was, wanted)).tolist()),
@@ -96,11 +108,6 @@ class OperatorState:
             members=members,
             put_off=tuple(rank for rank in wanted if rank >= len(self.members)),  # these named no member
         )
-
-
-def same_experts(layout: np.ndarray, other: np.ndarray) -> bool:
-    """On each rank, in whichever slots."""
-    return np.array_equal(np.sort(layout), np.sort(other))
 
 
 def is_ready(layout: np.ndarray, window: Window, drained: Sequence[int]) -> bool:
@@ -138,7 +145,7 @@ class StoredState:
     @property
     def standing(self) -> bool:
         """Whether it also binds the next start of the engine."""
-        return self.orders.paused or bool(self.orders.drained or self.orders.put_off)
+        return self.orders.paused or bool(self.orders.wanted_drains)
 
 
 class StateStore:
@@ -267,7 +274,7 @@ def _encode(stored: StoredState) -> bytes:
         "format": STATE_FORMAT,
         "version": STATE_VERSION,
         "paused": orders.paused,
-        "drained": sorted({*orders.drained, *orders.put_off}),
+        "drained": orders.wanted_drains,
         "attached": stored.attached,
         "instance": orders.instance,
         "members": orders.members,

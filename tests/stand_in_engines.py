@@ -92,7 +92,7 @@ class Rank:
 
     def __init__(self, cluster, group, start_layout=START, **settings):
         self.cluster, self.group, self.number = cluster, group, group.rank()
-        self.start_layout, self.settings, self.loaded = start_layout, settings, False
+        self.start_layout, self.settings = start_layout, settings
         self.coordinator = Plain(rank_in_group=self.number, world_size=RANKS, cpu_group=group, device_group=group)
         self.held = torch.tensor(start_layout).flatten(1)
         self.balancer = None
@@ -102,7 +102,7 @@ class Rank:
         return Plain(**{name: self.settings.get(name, value) for name, value in defaults.items()})
 
     def load(self, model):
-        self.model, self.loaded = model, True
+        self.model = model
         model.load_weights(dict.fromkeys(range(LAYERS), 1))
 
     def compute(self):

@@ -99,8 +99,10 @@ class DaemonThread:
         self._upload(replace(report, pending_plan=self._migration.pending_since(live), error=self._health.take_news()))
 
     def profile(self, task: TaskPayload) -> None:
-        so_far = BlockEnded(self._reporter.windows.so_far(), self._migration.live, full=False)
-        self._handle(ShiftRequest(*task.data["shift"]) if "shift" in task.data else so_far)
+        if "shift" in task.data:
+            self._handle(ShiftRequest(*task.data["shift"]))
+        else:
+            self._handle(BlockEnded(self._reporter.windows.so_far(), self._migration.live, full=False))
 
     def update_layout(self, task: TaskPayload) -> None:
         data = task.data

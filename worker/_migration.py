@@ -15,7 +15,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from eplb.core import EplbError, InvalidArgumentError, TransferError, check_layout, keep_slots
+from eplb.core import EplbError, InvalidArgumentError, TransferError, check_layout, keep_slots, same_experts
 from eplb.wire import plan_id
 
 from ._health import Doubt, Health
@@ -288,7 +288,7 @@ class Migration:
             layout=layout,
             moves=moves,
             arriving=arriving,
-            completes_plan=np.array_equal(np.sort(layout), np.sort(target.layout)),
+            completes_plan=same_experts(layout, target.layout),
         )
 
     def offer(self, step: int) -> tuple[int, Readiness]:

@@ -117,6 +117,11 @@ def node_of_ranks(ranks: int, nodes: int) -> np.ndarray:
     return np.arange(ranks) * nodes // ranks
 
 
+def same_experts(layout: np.ndarray, other: np.ndarray) -> bool:
+    """On each rank, in whichever slots."""
+    return np.array_equal(np.sort(layout), np.sort(other))
+
+
 def arrivals(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     """True for each slot of `after` whose expert that rank did not hold in `before`: the moves. Emptying is none."""
     shape = np.broadcast_shapes(before.shape[:-1], after.shape[:-1])

@@ -57,6 +57,11 @@ def format_address(address: Address) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def key_in_environment() -> str:
+    """Or nothing. A secret that was made with `echo` ends in a newline."""
+    return os.environ.get("EPLB_AUTH_KEY", "").strip()
+
+
 def resolve_key(auth_key: str | bytes | None = None, key_file: Path | None = None) -> bytes:
     """The key from the argument, else from the file, else from EPLB_AUTH_KEY. There is no default."""
     if auth_key is not None:
@@ -65,7 +70,7 @@ def resolve_key(auth_key: str | bytes | None = None, key_file: Path | None = Non
         return auth_key.encode(errors="surrogateescape") if isinstance(auth_key, str) else bytes(auth_key)
     if key_file is not None:
         return _read_key(key_file)
-    if key := os.environ.get("EPLB_AUTH_KEY", "").strip():
+    if key := key_in_environment():
         return os.fsencode(key)
     raise InvalidArgumentError(
         "no key was given, and there is no default. Set EPLB_AUTH_KEY or pass --auth-key-file, with the same key "

@@ -14,7 +14,7 @@ import psutil
 
 from eplb.core import EplbError, SchedulerError
 from eplb.scheduler import EmbeddedScheduler, read_options, start_scheduler
-from eplb.wire import DEFAULT_PORT, parse_address
+from eplb.wire import DEFAULT_PORT, key_in_environment, parse_address
 from eplb.worker import nameless_file
 
 log = logging.getLogger("eplb.plugin")
@@ -58,7 +58,7 @@ class OwnScheduler:
         self._folder = Path(tempfile.mkdtemp(prefix="eplb-"))  # which only this user may open
         # So that a pause or a drain outlives a scheduler that dies.
         self._options.setdefault("state", str(self._folder / "state"))
-        given = self._options.get("auth_key") or os.environ.get("EPLB_AUTH_KEY", "").strip()
+        given = self._options.get("auth_key") or key_in_environment()
         self.key = os.fsdecode(given) if given else secrets.token_hex(32)
         self._options["auth_key"] = self.key
         try:

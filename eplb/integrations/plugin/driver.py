@@ -2,7 +2,6 @@
 
 import enum
 import logging
-import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial, wraps
 from typing import Any, NamedTuple, Protocol
@@ -15,6 +14,7 @@ from eplb.integrations.plugin._interface import Releases
 from eplb.integrations.plugin._own_scheduler import OwnScheduler
 from eplb.integrations.plugin._settings import EmbeddedSettings, RuntimeSettings as RuntimeSettings
 from eplb.integrations.plugin.tables import SlotEngine
+from eplb.wire import key_in_environment
 from eplb.worker import Balancer, Membership, MoveOptions, attach, find_hosts, rank_and_size
 from eplb.worker.native import agreed_wake_cost, measure_wake_cost
 
@@ -178,7 +178,7 @@ class Driver:
             host = "127.0.0.1" if shares_loopback else self._adapter.host_address()
             own = self._own_scheduler = OwnScheduler(EmbeddedSettings.from_environment().given, host)
             # A key from the environment is there on every rank, and need not cross the network.
-            return [own.address, None if own.key == os.environ.get("EPLB_AUTH_KEY", "").strip() else own.key]
+            return [own.address, None if own.key == key_in_environment() else own.key]
 
         return everyone.gather(everyone.together(start))[0]
 

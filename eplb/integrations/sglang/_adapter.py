@@ -62,18 +62,19 @@ class SglangAdapter:
         self._runner, self._moe, self._parallel = runner, context.get_exec().moe, context.get_parallel()
         # The requests of SGLang's own warm-up: None until they have come, which they do first.
         self._warm_up: set[str] | None = set() if context.get_serving().skip_server_warmup else None
-        self._multiplexes = getattr(context.get_disagg(), "enable_pdmux", False)
-        loads_by = context.get_model().remote_instance_weight_loader_backend
-        self._is_read_directly = context.remote_instance_transfer_engine_enabled() or loads_by == "modelexpress"
         self._health_check = _sglang("constants").HEALTH_CHECK_RID_PREFIX
         self._distribution = _sglang("eplb.expert_distribution")
 
     def refusals(self, settings: RuntimeSettings) -> dict[str, object]:
         moe, mode = self._moe, self._moe.expert_distribution_recorder_mode
+        context = _sglang("runtime_context")
+        multiplexes = getattr(context.get_disagg(), "enable_pdmux", False)
+        loads_by = context.get_model().remote_instance_weight_loader_backend
+        is_read_directly = context.remote_instance_transfer_engine_enabled() or loads_by == "modelexpress"
         reasons = {
             "--elastic-ep-backend: SGLang then moves experts by itself.": moe.elastic_ep_backend is not None,
             "--ep-dispatch-algorithm lp: its solver is built anew for each layout.": moe.ep_dispatch_algorithm == "lp",
-            "--enable-pdmux: a commit on one stream would write slots that the other reads.": self._multiplexes,
+            "--enable-pdmux: a commit on one stream would write slots that the other reads.": multiplexes,
             "an --ep below --tp: each expert is then on several ranks.": self._parallel.moe_ep_size
             != self._parallel.tp_size,
         }
@@ -83,7 +84,7 @@ class SglangAdapter:
             f"--expert-distribution-recorder-mode {mode}: it counts on the host, or by slot. Drop it.": mode != "stat",
             "weights shared by the transfer engine or ModelExpress: another server would read moved experts as if "
             "they had not moved. Drop --remote-instance-weight-loader-start-seed-via-transfer-engine, and use "
-            "--remote-instance-weight-loader-backend nccl.": self._is_read_directly,
+            "--remote-instance-weight-loader-backend nccl.": is_read_directly,
             **{f"{reason} {_PLANNER_ALONE}": applies for reason, applies in reasons.items()},
         }
 

@@ -7,6 +7,7 @@ from ._balancer import Balancer
 from ._daemon import TASK_DISPATCHER
 from ._device import BACKENDS, Device, device_api, resolve_device
 from ._engine import Engine, Weights
+from ._fingerprint import fingerprints
 from ._host_store import HostStore, find_hosts, lack_of_room, nameless_file
 from ._link import connect_to_schedule_manager
 from ._membership import Membership, rank_and_size

@@ -44,7 +44,10 @@ def tensors_of(layer, slots=SLOTS, **options):
 def obstacle(attributes_of, ranks=2, slots=SLOTS):
     def body(group):
         rank = group.rank()
-        layers = [tensors_of(Experts(slots), slots), tensors_of(Experts(slots, rank, **attributes_of(rank)), slots)]
+        layers = [
+            tensors_of(Experts(slots, rank), slots),
+            tensors_of(Experts(slots, rank, **attributes_of(rank)), slots),
+        ]
         layers[0].name = "layer 6"
         return find_obstacle(layers, Membership(group, 30), ADVICE)
 
@@ -84,6 +87,13 @@ def test_a_view_of_a_moving_tensor_is_not_moved_twice_nor_an_obstacle():
         return sorted(tensors_of(layer).weights()), find_obstacle([tensors_of(layer)], Membership(group, 30), ADVICE)
 
     assert on_ranks(2, body) == [(["scale", "weight"], "")] * 2
+
+
+@pytest.mark.parametrize("first", [2, SLOTS])
+def test_a_view_with_the_slots_last_moves_by_slot(first):
+    scales = random(SLOTS, 5, first)
+    tensors_of(Experts(view=scales.permute(2, 1, 0))).weights()["view"][1] = -1
+    assert (scales[1] == -1).all() and (scales[::2] >= 0).all()
 
 
 def test_two_columns_of_one_matrix_both_move():
@@ -216,6 +226,15 @@ def test_scales_that_follow_their_experts_or_are_the_same_everywhere_are_no_obst
     assert obstacle(attributes, ranks=3) == ""
 
 
+def test_a_tensor_that_only_happens_to_have_a_row_for_each_slot_is_an_obstacle():
+    assert "table of layer 7 is the same on ranks" in obstacle(lambda rank: {"table": random(SLOTS, 9)})
+
+
+def test_dummy_weights_that_are_the_same_on_all_ranks_are_no_obstacle():
+    layers = [tensors_of(Experts(alpha=random(SLOTS)))]
+    assert on_ranks(2, lambda group: find_obstacle(layers, Membership(group, 30), ADVICE)) == ["", ""]
+
+
 def test_with_one_slot_a_rank_a_scale_is_the_experts():
     assert obstacle(lambda rank: {"scale": torch.tensor([rank + 1.0])}, slots=1) == ""
 
@@ -230,8 +249,8 @@ def test_with_one_slot_a_rank_a_scale_is_the_experts():
         (lambda odd: torch.arange(SLOTS) + odd, "differs between ranks 0 and 2"),
         (lambda odd: torch.full((SLOTS, 2), 1.0 + odd), "the same in all slots of a rank"),
         (lambda odd: parameter(torch.full((SLOTS,), 1.0 + odd)), "the same in all slots of a rank"),
-        (lambda odd: random(SLOTS) if odd else None, "missing on rank 0, but torch.float32 [3] on rank 2"),
-        (lambda odd: random(SLOTS, 2 + odd), "[3, 2] on rank 0, but torch.float32 [3, 3] on rank 2"),
+        (lambda odd: random(SLOTS) if odd else None, "missing on rank 0, but torch.float32 [3]"),
+        (lambda odd: random(SLOTS, 2 + odd), "on rank 0, but torch.float32 [3, 3]"),
         (lambda odd: random(8).as_strided((SLOTS, 2), (2 - odd, 1)), "cannot be written in place"),
     ],
 )
@@ -257,8 +276,9 @@ def test_sglangs_layers_are_found_by_their_number_and_asked_anew():
     assert [weight.data_ptr() for weight in found.values()] == [model[i].experts.weight.data_ptr() for i in (1, 0)]
 
 
-def test_vllms_bias_of_the_router_stays_though_there_are_as_many_experts_as_slots():
+def test_vllms_router_and_shared_expert_stay_though_they_have_as_many_rows_as_there_are_slots():
     experts = Experts(local_num_experts=SLOTS, e_score_correction_bias=parameter(random(SLOTS)))
+    experts.shared_l1_weight_scale = parameter(random(SLOTS, 56))
     experts.expert_map_manager = SimpleNamespace(num_fused_shared_experts=0)
     layer = SimpleNamespace(routed_experts=experts, get_expert_weights=lambda: [experts.weight])
     assert [list(each.weights()) for each in vllm.layers_of(SimpleNamespace(moe_layers=[layer]))] == [["weight"]]

@@ -11,6 +11,7 @@ from hashlib import blake2b
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from eplb.core import InvalidArgumentError
@@ -21,9 +22,13 @@ Part = torch.Tensor | list[torch.Tensor]  # `[slots, ...]`, or a tensor for each
 _DEPTH = 12
 _ATTEMPTS = 3
 _FEW = 4  # a row of so few numbers is a scale, an id or a size, and no matrix
+_SAMPLE, _PROBED_BYTES = 16, 1 << 20  # comparing more would need device memory, which the engine may have taken
 _INDEX_TYPES = (torch.int32, torch.int64, torch.uint64, torch.bool)
 _SCRATCH = r".*(strides\d?|_ptrs?|workspaces?|scratch)|expert_offsets|problem_sizes\d?|_cache_permute_indices"
-_OPAQUE = ("ProcessGroup", "GroupCoordinator", "Logger", "QuantizationConfig", "PretrainedConfig", "PreTrainedConfig")
+_OPAQUE = (
+    *("ProcessGroup", "GroupCoordinator", "Logger", "QuantizationConfig", "PretrainedConfig", "PreTrainedConfig"),
+    "MoEEpMegaLayer",  # FlashInfer's, with its buffers. Both engines make its weights the layer's parameters
+)
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 _IS_SCALE = re.compile("scale|alpha").search
 
@@ -260,6 +265,10 @@ class ExpertTensors:
     def _rows_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """None also for one row that is expanded to all slots."""
         tensor = _unexpanded(tensor)
+        if self._rows > 1 and not tensor.is_contiguous():
+            # FlashInfer's view of block scales has the slots last, and 32 rows first. Memory tells which is which.
+            outermost = max(range(tensor.ndim), key=lambda axis: tensor.stride(axis) * (tensor.shape[axis] > 1))
+            tensor = tensor.movedim(outermost, 0) if tensor.shape[outermost] == self._rows else tensor
         if not tensor.ndim or tensor.shape[0] not in (self.slots, self._rows):
             return None
         return tensor if tensor.shape[0] == self.slots else tensor[: self.slots]
@@ -307,30 +316,46 @@ class _Findings(NamedTuple):
 
     fault: str
     common: dict[str, list[Any]]  # what must be the same on all ranks: a form, and the contents of what stays
-    scales: dict[str, int | None]  # the contents of a per-slot scale, if they are the same in all slots
+    probed: list[tuple[str, bool, bool]]  # small tensors that move: name, whether a scale, whether unlisted
+    prints: bytes  # of a sample of the weights, and of each probed tensor: without the first row, and without the last
 
 
 def _examine(layers: Sequence[ExpertTensors]) -> _Findings:
-    fault, common, staying, scales = "", dict[str, list[Any]](), dict[str, torch.Tensor](), {}
+    fault, common, staying = "", dict[str, list[Any]](), dict[str, torch.Tensor]()
+    probed, samples = dict[tuple[str, bool, bool], torch.Tensor](), list[torch.Tensor]()
     for layer in layers:
         survey = layer.survey()
         fault = fault or _own_fault(layer.name, survey)
         for name, part in survey.moving.items():
-            common[where := f"{name} of {layer.name}"] = [_form(part), None]
-            is_scale = isinstance(part, torch.Tensor) and part.is_floating_point() and part.numel() <= _FEW * len(part)
-            if is_scale and layer.slots > 1:
-                scales[where] = torch.as_tensor(part)
+            common[where := f"{name} of {layer.name}"] = [_form(part) + " (unlisted)" * (name in survey.unlisted), None]
+            if isinstance(part, list) or layer.slots == 1:
+                continue
+            is_scale, is_unlisted = (
+                part.is_floating_point() and part.numel() <= _FEW * len(part),
+                name in survey.unlisted,
+            )
+            if is_scale or (is_unlisted and part.nbytes <= _PROBED_BYTES):
+                probed[where, is_scale, is_unlisted] = part
+            samples = samples or [part[(slice(None), *[slice(_SAMPLE)] * (part.ndim - 1))]]
         staying |= {f"{name} of {layer.name}": tensor for name, tensor in survey.staying.items()}
         common |= {f"{name} of {layer.name}": ["a number", repr(value)] for name, value in survey.numbers.items()}
     # All rows are equal exactly if dropping the first leaves the same as dropping the last.
-    shifted = [rows for scale in scales.values() for rows in (scale[1:], scale[:-1])]
-    prints = iter(fingerprints([*staying.values(), *shifted]))
-    common |= {where: [_form(tensor), next(prints)] for where, tensor in staying.items()}
-    return _Findings(fault, common, {where: _if_equal(next(prints), next(prints)) for where in scales})
+    shifted = [rows for each in (*samples, *(probed[key] for key in sorted(probed))) for rows in (each[1:], each[:-1])]
+    prints = fingerprints([*staying.values(), *shifted])
+    common |= {where: [_form(tensor), each] for (where, tensor), each in zip(staying.items(), prints, strict=False)}
+    return _Findings(fault, common, sorted(probed), np.array(prints[len(staying) :]).astype(np.uint32).tobytes())
 
 
-def _if_equal(one: int, other: int) -> int | None:
-    return one if one == other else None
+def _not_by_slot(probed: Sequence[tuple[str, bool, bool]], prints: Sequence[bytes]) -> str:
+    """Finds a tensor that has a row for each slot, and yet does not hold the experts' data."""
+    pairs = np.frombuffer(b"".join(prints), np.uint32).reshape(len(prints), -1, 2)
+    by_rank, by_slot = (pairs != pairs[0]).any((0, 2)), (pairs[..., 0] != pairs[..., 1]).any(0)
+    for index, (where, is_scale, is_unlisted) in enumerate(probed, start=1):
+        if is_scale and by_rank[index] and not by_slot[index]:
+            return f"{where} is the same in all slots of a rank but differs between ranks, so it is a rank's own scale"
+        if is_unlisted and by_slot[index] and not by_rank[index] and by_rank[0]:
+            return f"{where} is the same on ranks that hold other experts, so its rows may not be slots"
+    return ""
 
 
 def _difference(first: dict[str, list[Any]], other: dict[str, list[Any]], rank: int) -> str:
@@ -348,10 +373,9 @@ def _cause(layers: Sequence[ExpertTensors], membership: Membership) -> str:
     try:
         own = _examine(layers)
     except Exception as error:  # the other ranks are waiting, and the engine must serve on
-        own = _Findings(f"the experts' tensors could not be examined ({error!r:.200})", {}, {})
+        own = _Findings(f"the experts' tensors could not be examined ({error!r:.200})", {}, [], b"")
     digest = blake2b(repr(sorted(own.common.items())).encode(), digest_size=16).digest()
-    names = sorted(own.scales)
-    faults, digests, scales = zip(*membership.gather([own.fault, digest, [own.scales[n] for n in names]]), strict=True)
+    faults, digests, prints = zip(*membership.gather([own.fault, digest, own.prints]), strict=True)
     for rank, fault in enumerate(faults):
         if fault:
             return f"on rank {rank}, {fault}"
@@ -359,10 +383,7 @@ def _cause(layers: Sequence[ExpertTensors], membership: Membership) -> str:
         if theirs != digests[0]:
             details = membership.gather(own.common if membership.rank in (0, rank) else None)
             return _difference(details[0], details[rank], rank)
-    for where, values in zip(names, zip(*scales, strict=True), strict=True):
-        if None not in values and len(set(values)) > 1:
-            return f"{where} is the same in all slots of a rank but differs between ranks, so it is a rank's own scale"
-    return ""
+    return _not_by_slot(own.probed, prints) if own.probed else ""
 
 
 def find_obstacle(layers: Sequence[ExpertTensors], membership: Membership, advice: str) -> str:

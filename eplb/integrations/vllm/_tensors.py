@@ -16,6 +16,8 @@ _KNOWN = Known(
         *("_?expert_map", "expert_mask", "expert_(global_to_physical|physical_to_global|local_to_global)", "phys2log"),
         # By logical expert, on every rank. There may be just as many of those as slots.
         *("e_score_correction_bias", "hash_indices_table", "_w2_input_scales"),
+        # MegaMoE's shared expert. Its block scales have 32 rows in DeepSeek's models.
+        "shared_.*",
         # Written anew in each pass, or holders of such buffers that are handed the weights in each call.
         *("locks", "_l2_alpha", "_wrapper", "_runtimes", "_lora_ones", "_empty_topk_weights"),
         *("_cached_arange", "_cached_inv_perm_buf", "rows_per_expert", "unpermuted_row_to_permuted_row"),

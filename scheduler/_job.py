@@ -4,6 +4,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from eplb.core import (
     ProtocolError,
     SchedulerError,
     arrivals,
+    check_layout,
     keep_slots,
     same_experts,
     used_slots,
@@ -37,7 +39,7 @@ from ._operator_state import ROLLBACK, OperatorState, drain_obstacle, is_ready
 from ._options import Options, rank_list
 from ._pricing import Backoff, Proposal, Proposer, Scorer, Situation, unit_seconds
 from ._ranks import RankSpeeds, Roster, printable
-from ._windows import LargeSteps, Traffic, Window, WindowKey, Windows, name_ranks
+from ._windows import LargeSteps, Traffic, Window, WindowKey, Windows, empty_ranks, name_ranks
 
 log = logging.getLogger("eplb.scheduler")
 
@@ -77,6 +79,7 @@ class GroupState:
     backoff: Backoff = field(default_factory=Backoff)
     proposal: Proposal | None = None  # the newest, sent or not
     sent: _SentPlan | None = None
+    refills: dict[int, _SentPlan] = field(default_factory=dict)  # by empty rank, while that plan may yet fill it
     waiting: tuple[int, float] | None = None  # the version that a plan is to leave, and since when
     stalled_seconds: float = 0.0  # for which windows have come and a plan has not advanced
     rank_speeds: tuple[float, ...] = ()  # 1 is normal; nothing unless some rank was found slow
@@ -104,7 +107,7 @@ class JobState:
     roster: Roster
     orders: OperatorState
     windows: Windows = field(default_factory=Windows)
-    window: Window | None = None  # the newest usable one
+    window: Window | None = None  # the newest usable one, perhaps of ranks that are gone
     group: GroupState = field(default_factory=GroupState)
     decision: Decision | None = None
     decisions: Counter[str] = field(default_factory=Counter)
@@ -119,14 +122,55 @@ class JobState:
     def split(self) -> str:
         """Which ranks are known to serve different layouts, or nothing."""
         last = self.windows.last
-        return last.problem if last and last.split else self.roster.split()
+        return last.problem if last and last.split and not self.is_outdated(last) else self.roster.split()
+
+    def is_outdated(self, window: Window | None) -> bool:
+        """Whether other ranks have taken the numbers of those that reported it."""
+        return window is not None and bool(self.roster.groups - {window.group})
+
+    @property
+    def regrouping(self) -> bool:
+        """Whether the ranks have new numbers, and the operator's orders still have the old ones."""
+        window, groups = self.window, filter(None, self.roster.groups)
+        return window is not None and any(each[0] == window.instance and each != window.group for each in groups)
+
+    def last_window(self) -> Window:
+        """Of the present ranks, or of the last ones if no others have come."""
+        if self.window is None or self.is_outdated(self.window):
+            since = " since they regrouped" if self.regrouping else " since they connected" if self.window else ""
+            raise SchedulerError(
+                f"the ranks of job {self.name} have not all reported a window{since or ' yet'}. "
+                "They report only while they step. Try again when `eplb status` shows their window."
+            )
+        return self.window
 
     def usable_window(self, to_move: bool = False) -> Window:
+        """Of ranks that are still there."""
         if to_move and self.options.observe_only:
             raise SchedulerError("this scheduler only observes. Restart it without --observe-only to move experts.")
-        if self.window is None:
-            raise SchedulerError(f"the ranks of job {self.name} have not all reported a window yet. See `eplb status`.")
-        return self.window
+        if self.window and not self.roster.attended:
+            raise SchedulerError(f"job {self.name} has no ranks connected. Start its engine, and try again.")
+        return self.last_window()
+
+    def newest_layout(self, window: Window) -> tuple[np.ndarray, int]:
+        """With its version. Ranks tell of a reload at once, and an idle engine has no next window."""
+        last = self.roster.last_commit
+        fits = last and ((last.instance, last.epoch), last.layout.shape) == (window.group, window.layout.shape)
+        if last and fits and last.version > window.version:
+            with suppress(InvalidArgumentError):  # the window that has this layout will name the rank
+                return check_layout(last.layout, window.experts, allow_empty=True), last.version
+        return window.layout, window.version
+
+    def empty_ranks(self) -> list[int]:
+        """Those that the present ranks have all shown to be empty, and that none has shown otherwise since."""
+        if self.window is None or self.is_outdated(self.window) or not self.roster.attended:
+            return []
+        return sorted({*self.window.empty_ranks} & {*empty_ranks(self.newest_layout(self.window)[0])})
+
+    def drained_ranks(self) -> list[int]:
+        """Those that were told to drain, are empty, and stay so."""
+        empty = self.empty_ranks()
+        return [rank for rank in self.orders.drained if rank in empty and rank not in self.group.refills]
 
     def snapshot(self) -> "JobState":
         """A copy whose figures no later event changes. Arrays are shared, since none is written twice."""
@@ -214,6 +258,9 @@ class Job:
             self._meet_group(window, previous)
             if problem := self._fit_orders(window):
                 return "error", problem
+        if window.pending_plans == {0}:
+            group = self.state.group
+            group.refills = {rank: sent for rank, sent in group.refills.items() if self._in_flight(sent, window, now)}
         verdict = self._judge(window, now)
         self._time_stall(window, verdict[0], now)
         return verdict
@@ -365,9 +412,11 @@ class Job:
             state.orders = orders = orders.aiming_at(ready, orders.goal_name or name)
         if orders.goal is None:
             return None
-        if same_experts(orders.goal, window.layout):
+        reached = same_experts(orders.goal, window.layout)
+        state.orders = orders.with_progress(reached)
+        if reached:
             # A plan in flight may still take the ranks away from it, so a paused job keeps its goal.
-            state.orders = orders if orders.paused else orders.aiming_at(None)
+            state.orders = state.orders if orders.paused else orders.aiming_at(None)
             return None
         if not (state.group.sent and window.pending_plans == {state.group.sent.id}):
             self._send(window, keep_slots(window.layout, orders.goal), now)
@@ -407,16 +456,20 @@ class Job:
             seconds = min(2 * group.sent.seconds, _MOST_IN_FLIGHT_SECONDS)
         update = LayoutUpdate(layout, window.version, self.options.max_bytes_per_step or 0)
         group.sent = _SentPlan(update, plan_id(window.version, layout), self.state.windows.completed, now, seconds)
+        group.refills = group.refills | dict.fromkeys({*window.empty_ranks} - {*empty_ranks(layout)}, group.sent)
         self._to_send.append(update)
+
+    def _in_flight(self, sent: _SentPlan, window: Window, now: float) -> bool:
+        """Whether the ranks may still take up a plan that `window` does not show."""
+        recent = self.state.windows.completed - sent.windows <= _IN_FLIGHT_WINDOWS or now - sent.time <= sent.seconds
+        return recent and sent.update.base_version == window.version
 
     def _follow_up(self, window: Window, now: float) -> Verdict | None:
         """A verdict while a plan is under way, and nothing once a new one may be made."""
         pending, sent = window.pending_plans, self.state.group.sent
         if len(pending) == 1 and pending != {0}:
             return "moving", "all ranks are carrying out a plan"
-        if sent is None or sent.update.base_version != window.version:
-            return None
-        if self.state.windows.completed - sent.windows > _IN_FLIGHT_WINDOWS and now - sent.time > sent.seconds:
+        if sent is None or not self._in_flight(sent, window, now):
             return None
         self._to_send.append(sent.update)
         lacking = [rank for rank, report in window.reports.items() if report.pending_plan != sent.id]
@@ -457,8 +510,8 @@ class Job:
 
     def _without_goal(self) -> tuple[OperatorState, str]:
         """Also returns what the answer is to say about it."""
-        before, window = self.state.orders, self.state.window
-        orders = before.without_goal(window.layout if window else None)
+        before = self.state.orders
+        orders = before.without_goal()
         note = ". The rollback may not finish now, so its layout is back in the history"
         return orders, note * (orders.history is not before.history)
 
@@ -507,8 +560,11 @@ class Job:
     def _set_drained(self, verb: str, named: Sequence[int], now: float) -> dict[str, Any]:
         if not (ranks := list(rank_list(verb, named))):
             raise InvalidArgumentError(f"name at least one rank to {verb}.")
-        window = self.state.usable_window(to_move=True)
-        before, put_off = set(self.state.orders.drained), self.state.orders.put_off
+        state = self.state
+        if verb == "undrain" and not (state.roster.attended or state.regrouping):
+            return self._drop_drains(ranks)
+        window = state.usable_window(to_move=True)
+        before, put_off = set(state.orders.drained), state.orders.put_off
         still_put_off = tuple(rank for rank in put_off if rank not in ranks)
         drained = tuple(sorted(before | set(ranks) if verb == "drain" else before - set(ranks)))
         if (last := max(set(ranks) - set(put_off if verb == "undrain" else ()), default=0)) >= window.ranks:
@@ -516,22 +572,36 @@ class Job:
         if obstacle := drain_obstacle(window, drained):
             raise SchedulerError(f"cannot {verb} {name_ranks(ranks)}: {obstacle}")
         if set(drained) == before:
-            reason = f"nothing to do: {name_ranks(ranks)} {'already' if verb == 'drain' else 'not'} drained"
+            done = set(ranks) <= set(state.drained_ranks())
+            standing = "not drained" if verb == "undrain" else "already drained" if done else "still draining"
+            reason = f"nothing to do: {name_ranks(ranks)} {standing}"
             reason = reason if still_put_off == put_off else "dropped the drain that was put off"
             # The next window starts on those that fit now.
-            self.state.orders = replace(self.state.orders, put_off=still_put_off).with_drains_that_fit(window)
-            return {
-                "job": self.name,
-                "paused": self.state.orders.paused,
-                "reason": reason,
-                "drained": [*self.state.orders.drained],
-                "moves": 0,
-            }
+            state.orders, moves = replace(state.orders, put_off=still_put_off).with_drains_that_fit(window), 0
+        else:
+            orders, note = self._without_goal()
+            orders = replace(orders, drained=drained, put_off=still_put_off).with_drains_that_fit(window)
+            moves = self._grant(orders, now)
+            reason = f"{verb}ing {name_ranks(ranks)} with {moves} move{'s' * (moves != 1)}{note}"
+        if promoted := [rank for rank in state.orders.drained if rank not in drained]:
+            reason += f". Now draining {name_ranks(promoted)}, which had been put off"
+        if set(drained) != before:
+            self._note("moving", reason, now)
+        return self._drain_answer(reason, moves, window)
+
+    def _drop_drains(self, ranks: list[int]) -> dict[str, Any]:
+        """While the job has no ranks, so that they do not bind its next start."""
+        if not (dropped := [rank for rank in ranks if rank in self.state.orders.wanted_drains]):
+            return self._drain_answer(f"nothing to do: {name_ranks(ranks)} not drained", 0, None)
         orders, note = self._without_goal()
-        moves = self._grant(replace(orders, drained=drained, put_off=still_put_off).with_drains_that_fit(window), now)
-        reason = f"{verb}ing {name_ranks(ranks)} with {moves} move{'s' * (moves != 1)}{note}"
-        answer = self._answer("moving", reason, now)
-        return answer | {"drained": [*drained], "moves": moves}
+        drained, put_off = (tuple(sorted({*each} - {*ranks})) for each in (orders.drained, orders.put_off))
+        self.state.orders = replace(orders, drained=drained, put_off=put_off)
+        return self._drain_answer(f"dropped the drain of {name_ranks(dropped)}; no rank is connected{note}", 0, None)
+
+    def _drain_answer(self, reason: str, moves: int, window: Window | None) -> dict[str, Any]:
+        orders = self.state.orders
+        answer = {"job": self.name, "paused": orders.paused, "reason": reason, "drained": [*orders.drained]}
+        return answer | {"moves": moves, "group": window and window.group_name}
 
     def _grant(self, orders: OperatorState, now: float) -> int:
         """Start on new orders at once, or keep the old ones if no layout fits them. Returns the moves."""

@@ -188,8 +188,12 @@ class Control:
 
     def export(self, job: str | None = None) -> dict[str, Any]:
         state = self._runner(job).snapshot
-        window = state.usable_window()
-        return {"job": state.name, "layout": window.layout, "experts": window.experts, "layout_version": window.version}
+        window = state.last_window()
+        layout, version = state.newest_layout(window)
+        answer = {"job": state.name, "layout": layout, "experts": window.experts, "layout_version": version}
+        if not state.roster.attended:
+            answer["warning"] = "no rank is connected; this is the layout that they reported last"
+        return answer
 
     def _runner(self, job: str | None, start: bool = False) -> Runner:
         job = self._scope if job is None and self._scope in self._jobs.store.jobs else job

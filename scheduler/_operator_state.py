@@ -20,11 +20,10 @@ from eplb.core import (
     SchedulerError,
     atomic_write,
     replica_counts,
-    same_experts,
     used_slots,
 )
 from eplb.formats import parse_json
-from eplb.wire import MAX_EXPERTS, check_job_name
+from eplb.wire import MAX_EXPERTS, MAX_LAYERS, MAX_MODEL_SLOTS, MAX_RANKS, check_job_name
 
 from ._options import rank_list
 from ._windows import Window
@@ -35,10 +34,18 @@ log = logging.getLogger("eplb.scheduler")
 STATE_FORMAT = "eplb-state"
 STATE_VERSION = 1
 SUFFIX = ".eplb-state.json"  # no other file in the folder is touched
-_MAX_BYTES = 256 << 20
 _LOCK_SECONDS = 3.0  # for a scheduler that is just ending
 _HISTORY = 8
+# What the goal and the history of the largest model can take. A few bytes of JSON can cost a hundred in memory.
+_MAX_BYTES = 64 << 20
+_MOST_MARKS = {
+    b",": (_HISTORY + 1) * MAX_MODEL_SLOTS + 4 * MAX_RANKS,
+    b"[": (_HISTORY + 1) * (MAX_LAYERS + 1) * (MAX_RANKS + 1),
+    b"{": 100,
+    b'"': 1000,
+}
 ROLLBACK = "the layout before the last plan"  # the name of its goal
+_ROLLED_BACK = "the layout of the last rollback"  # its name while the ranks hold it
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,9 +76,14 @@ class OperatorState:
             return self
         return replace(self, history=(*self.history, layout)[-_HISTORY:])
 
-    def without_goal(self, live: np.ndarray | None = None) -> "OperatorState":
-        """A rollback that has not reached the `live` layout goes back into the history."""
-        if self.goal is None or self.goal_name != ROLLBACK or (live is not None and same_experts(self.goal, live)):
+    def with_progress(self, reached: bool) -> "OperatorState":
+        """Note whether a rollback is finished, which the ranks cannot show any more once they have regrouped."""
+        before, after = (ROLLBACK, _ROLLED_BACK) if reached else (_ROLLED_BACK, ROLLBACK)
+        return replace(self, goal_name=after) if self.goal_name == before else self
+
+    def without_goal(self) -> "OperatorState":
+        """An unfinished rollback goes back into the history."""
+        if self.goal is None or self.goal_name != ROLLBACK:
             return self.aiming_at(None)
         return self.remembering(self.goal).aiming_at(None)
 
@@ -288,7 +300,12 @@ def _encode(stored: StoredState) -> bytes:
 def _read(path: Path) -> StoredState:
     """Raises ValueError for a damaged file."""
     with open(path, "rb") as file:
-        document = parse_json(file.read(_MAX_BYTES).decode("utf-8-sig"))
+        content = file.read(_MAX_BYTES + 1)
+    if len(content) > _MAX_BYTES:
+        raise FormatError(f"it is larger than {_MAX_BYTES >> 20} MiB, which no job's state is")
+    if any(content.count(mark) > most for mark, most in _MOST_MARKS.items()):
+        raise FormatError("it has more values than any job's state")
+    document = parse_json(content.decode("utf-8-sig"))
     if not isinstance(document, dict) or document.get("format") != STATE_FORMAT:
         raise FormatError("it is not a scheduler's state")
 
@@ -303,6 +320,9 @@ def _read(path: Path) -> StoredState:
             f"{path} has format version {version!r:.20}, and this eplb reads up to {STATE_VERSION}. "
             "Upgrade eplb, or remove the file to start that job afresh."
         )
+    for name, most in (("members", MAX_RANKS), ("drained", MAX_RANKS), ("history", _HISTORY)):
+        if len(field(name, list)) > most:
+            raise FormatError(f"its {name} has more than {most} entries")
     if not all(type(member) is int for member in field("members", list)):
         raise FormatError("its members are not whole numbers")
     goal = field("goal", list, type(None))
@@ -319,8 +339,9 @@ def _read(path: Path) -> StoredState:
 
 
 def _layout(nested: Any) -> np.ndarray:
-    ids = np.array(nested)
+    ids = np.array(nested, object)  # or one long text among the numbers would make every cell that long
+    numbers = ids.ndim == 3 and ids.size <= MAX_MODEL_SLOTS and set(map(type, ids.flat)) == {int}
     # Not check_layout: after a regroup a layout may lack experts, until the job completes it.
-    if not (ids.dtype.kind == "i" and ids.ndim == 3 and ids.size and -1 <= ids.min() <= ids.max() < MAX_EXPERTS):
+    if not (numbers and -1 <= ids.min() <= ids.max() < MAX_EXPERTS):
         raise FormatError("a layout in it is not [layers, ranks, slots] of experts")
-    return ids
+    return ids.astype(np.int64)

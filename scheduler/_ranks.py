@@ -10,7 +10,7 @@ import numpy as np
 
 from eplb.wire import MAX_TEXT, POLL_SECONDS, LoadReport, Report, WindowReport, plan_id
 
-from ._windows import Window, name_ranks, without_arrays
+from ._windows import GroupId, Window, name_ranks, without_arrays
 
 log = logging.getLogger("eplb.scheduler")
 
@@ -32,6 +32,8 @@ def printable(text: object) -> str:
 class Rank:
     connected: bool = False
     closed: bool = False  # it left in good order
+    claimed: GroupId | None = None  # what it said when it connected, if it did
+    group: GroupId | None = None  # that, or else what its reports have said since
     heard: float = 0.0
     report: Report | None = None  # the newest, without its arrays
     reported: float = 0.0
@@ -43,6 +45,11 @@ class Rank:
     refusal: str = ""  # why its newest message was not used
     last_error: str = ""  # kept after it has passed, for whoever looks later
 
+    @property
+    def own_report(self) -> Report | None:
+        """Not one of a rank that had this number before."""
+        return self.report if self.report and (self.report.instance, self.report.epoch) == self.group else None
+
 
 class Roster:
     def __init__(self, job: str, silent_seconds: float) -> None:
@@ -51,6 +58,7 @@ class Roster:
         self.size = 0
         self._any_stopped = False
         self.bad_messages = 0
+        self.last_commit: Report | None = None  # one with the highest version, and with its layout
         self._newest: Report | None = None  # of the window that began last
         self._began = 0.0
         self._windows = 0
@@ -70,6 +78,11 @@ class Roster:
     def attended(self) -> bool:
         return any(rank.connected for rank in self.ranks.values())
 
+    @property
+    def groups(self) -> set[GroupId | None]:
+        """Those of the ranks that connected last under each number. None is for a rank that has not said."""
+        return {rank.group for number, rank in self.ranks.items() if number < self.size}
+
     def seen(self, *, closed: bool) -> list[int]:
         """Of the present ranks that have ever connected, those that have closed, or those that have not."""
         return [number for number, rank in self.ranks.items() if rank.closed == closed and number < self.size]
@@ -77,9 +90,9 @@ class Roster:
     def hear(self, rank: int, now: float) -> None:
         self._update(rank, heard=now)
 
-    def join(self, rank: int, size: int | None, now: float) -> None:
+    def join(self, rank: int, size: int | None, now: float, group: GroupId | None = None) -> None:
         self._update(rank, connected=True, closed=False, heard=now, joined=now, windows=self._windows)
-        self._update(rank, fault="", refusal="", layout_id=0)
+        self._update(rank, fault="", refusal="", layout_id=0, claimed=group, group=group)
         self.size = size or max(self.size, rank + 1)
         log.debug("job %s: rank %d connected", self._job, rank)
 
@@ -92,15 +105,26 @@ class Roster:
         if previous and previous.instance != report.instance:
             log.info("job %s: rank %d was restarted", self._job, report.rank)
             self._update(report.rank, last_error="")
-        self.size = report.layout.shape[1]
+        group = self[report.rank].claimed or (report.instance, report.epoch)
+        if group == (report.instance, report.epoch):  # and not the last words of the rank that had this number
+            self.size = report.layout.shape[1]
+            self._note_commit(report)
         if whole := isinstance(report, WindowReport):
             self._count_window(kept, previous, now)
         # Whole windows compare the layouts, but a rank that has stopped is in none.
         compared = self._any_stopped if whole else not isinstance(report, LoadReport)
         layout_id = plan_id(0, report.layout) if compared else 0
-        self._update(report.rank, report=kept, reported=now, heard=now, refusal="", layout_id=layout_id)
+        self._update(report.rank, report=kept, reported=now, heard=now, refusal="", layout_id=layout_id, group=group)
         if report.error:
             self._note(report.rank, printable(report.error))
+
+    def _note_commit(self, report: Report) -> None:
+        last = self.last_commit
+        same_group = last and (last.instance, last.epoch) == (report.instance, report.epoch)
+        # A rank's own next window corrects a wrong version, which would otherwise stand for ever.
+        corrects = last and last.rank == report.rank and isinstance(report, WindowReport)
+        if not (last and same_group) or corrects or report.version > last.version:
+            self.last_commit = replace(without_arrays(report), layout=report.layout)
 
     def _count_window(self, report: Report, previous: Report | None, now: float) -> None:
         newest, rank = self._newest, self[report.rank]

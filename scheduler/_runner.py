@@ -27,7 +27,7 @@ from ._job import Job, JobState
 from ._operator_state import StateStore, StoredState
 from ._options import JOB_THREAD
 from ._recorder import Recorder
-from ._windows import Window
+from ._windows import GroupId, Window
 
 log = logging.getLogger("eplb.scheduler")
 
@@ -45,6 +45,7 @@ class Presence:
     connected: bool
     ranks: int | None = None
     closed: bool = False  # it left in good order
+    group: GroupId | None = None  # if it said which
 
 
 @dataclass(frozen=True)
@@ -147,8 +148,8 @@ def _apply(job: Job, event: Event, now: float, publish: Callable[[JobState], Non
             job.receive(rank, message, now)
         case Heartbeat(rank):
             job.state.roster.hear(rank, now)
-        case Presence(rank, True, ranks):
-            job.state.roster.join(rank, ranks, now)
+        case Presence(rank, True, ranks, _, group):
+            job.state.roster.join(rank, ranks, now, group)
         case Presence(rank, False, _, closed):
             job.state.roster.leave(rank, closed)
         case Command(action, answer) if answer.set_running_or_notify_cancel():
@@ -310,7 +311,8 @@ class Runner:
                 for lapsed in [other for other in self.sessions.values() if hello.clashes(other.hello)]:
                     self.release(lapsed)
                 session = self.sessions[rank] = RankSession(self, hello)
-                self.inbox.put(Presence(rank, True, ranks))
+                group = (hello.instance, hello.epoch) if hello.instance else None
+                self.inbox.put(Presence(rank, True, ranks, group=group))
             if len(session.connections) >= MAX_CONNECTIONS_PER_RANK:
                 raise SchedulerError(f"rank {rank} is past the limit of {MAX_CONNECTIONS_PER_RANK} calls at a time.")
             session.connections.add(connection)

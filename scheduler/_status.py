@@ -7,6 +7,7 @@ rank.
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
@@ -16,7 +17,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from eplb.core import node_of_ranks, survivable
 
-from ._job import DECISIONS, JobState
+from ._job import DECISIONS, GroupState, JobState
 from ._ranks import STATES
 from ._windows import Window, name_ranks
 
@@ -80,15 +81,35 @@ def _while_attended(job: JobState, now: float) -> dict[str, str]:
     return found
 
 
+def _without_predecessors(job: JobState) -> JobState:
+    """`job` less what it learnt from ranks whose numbers others have taken."""
+    if job.is_outdated(job.windows.last):
+        job = replace(job, decision=None)
+    if not job.is_outdated(job.window):
+        return job
+    # A drain binds the same number at the next start. After a regroup only a window tells which rank it meant.
+    orders = replace(job.orders, drained=() if job.regrouping else tuple(job.orders.wanted_drains), put_off=())
+    if not job.regrouping:
+        job = replace(job, departed_moves=0, departed_bytes=0, seconds_saved=None, saved_is_estimate=False)
+    return replace(job, window=None, group=GroupState(), orders=orders)
+
+
 def job_status(job: JobState, now: float, restored: float | None = None, unsaved: str = "") -> Status:
     """`restored` is when it was read from --state, if it had ranks then. `unsaved` is why it could not be written."""
+    # Totals must not fall for a moment at a regroup, or Prometheus would count them all again.
+    earlier = list(job.window.reports.values()) if job.window and job.regrouping else []
+    job = _without_predecessors(job)
     window, decision, roster, proposal = job.window, job.decision, job.roster, job.group.proposal
     ranks = [_rank_status(job, rank, now) for rank in range(roster.size)]
+
+    def total(name: str, over: Callable[[list[int]], int] = sum) -> int:
+        return max(over([0, *(rank[name] for rank in ranks)]), over([0, *(getattr(each, name) for each in earlier)]))
+
     connected = sum(rank["connected"] for rank in ranks)
     found = _while_attended(job, now) if roster.attended else {"ranks_lost": _vanished(job, now, restored)}
     found["unsaved"] = unsaved and f"a restart would lose its pause, drains and history: {unsaved}"
     found = {kind: found[kind] for kind in PROBLEMS if found.get(kind)}
-    empty_ranks = window.empty_ranks if window else ()
+    drained = job.drained_ranks()
     trouble = (connected and roster.trouble(now)) or found.get("ranks_lost") or _closed(job, connected)
     waiting = "waiting for all ranks to report a window"
     return {
@@ -98,13 +119,14 @@ def job_status(job: JobState, now: float, restored: float | None = None, unsaved
         "problems": found,
         "paused": job.orders.paused,
         "observe_only": job.options.observe_only,
-        "drained": [rank for rank in job.orders.drained if rank in empty_ranks],
-        "draining": [rank for rank in job.orders.drained if rank not in empty_ranks],
-        "empty_ranks": list(empty_ranks),
-        "slow_ranks": [rank for rank, speed in enumerate(job.group.rank_speeds) if speed < 1],
-        "survives": window and _survives(window),
+        "group": window.group_name if window and connected else None,
+        "drained": drained,
+        "draining": [rank for rank in job.orders.drained if rank not in drained],
+        "empty_ranks": job.empty_ranks(),
+        "slow_ranks": [rank for rank, speed in enumerate(job.group.rank_speeds) if speed < 1 and connected],
+        "survives": _survives(window, job.newest_layout(window)[0]) if window and connected else None,
         "rollbacks_left": len(job.orders.history),
-        "regroups": window.key.epoch if window else 0,
+        "regroups": max((epoch for _, epoch in filter(None, roster.groups)), default=0),
         "stalled_seconds": job.group.stalled_seconds,
         "decision": "waiting" if trouble or not decision else decision.kind,
         "reason": trouble or (decision.reason if decision else waiting),
@@ -126,9 +148,9 @@ def job_status(job: JobState, now: float, restored: float | None = None, unsaved
         "planner_seconds": proposal and proposal.planner_seconds,
         "gain_predicted": job.group.backoff.gain_predicted,
         "gain_observed": job.group.backoff.gain_observed,
-        "plans_committed": max((rank["plans_committed"] for rank in ranks), default=0),
-        "experts_moved": job.departed_moves + sum(rank["experts_moved"] for rank in ranks),
-        "bytes_moved": job.departed_bytes + sum(rank["bytes_moved"] for rank in ranks),
+        "plans_committed": total("plans_committed", max),
+        "experts_moved": job.departed_moves + total("experts_moved"),
+        "bytes_moved": job.departed_bytes + total("bytes_moved"),
         "windows_completed": job.windows.completed,
         "windows_abandoned": job.windows.abandoned,
         "stale_reports": job.windows.stale_reports,
@@ -145,12 +167,12 @@ def _closed(job: JobState, connected: int) -> str:
     return f"{name_ranks(closed)} closed, so balancing has ended" if connected else "its ranks have closed"
 
 
-def _survives(window: Window) -> dict[str, Any]:
+def _survives(window: Window, layout: np.ndarray) -> dict[str, Any]:
     """The ranks and the nodes of which any one could be lost, and every expert would still have a copy in a slot."""
     nodes = window.first.nodes
     return {
-        "ranks": np.flatnonzero(survivable(window.layout)).tolist(),
-        "nodes": np.flatnonzero(survivable(window.layout, node_of_ranks(window.ranks, nodes))).tolist(),
+        "ranks": np.flatnonzero(survivable(layout)).tolist(),
+        "nodes": np.flatnonzero(survivable(layout, node_of_ranks(window.ranks, nodes))).tolist(),
         "of_ranks": window.ranks,
         "of_nodes": nodes,
     }
@@ -158,7 +180,7 @@ def _survives(window: Window) -> dict[str, Any]:
 
 def _rank_status(job: JobState, rank: int, now: float) -> dict[str, Any]:
     state = job.roster.ranks.get(rank)
-    report = state.report if state else None
+    report = state.own_report if state else None
     word, reason = job.roster.condition(rank, now)
     return {
         "rank": rank,
@@ -185,7 +207,7 @@ def _states(job: Status) -> dict[str, int]:
 
 def _marks(job: Status) -> dict[str, int]:
     marked = {"drained": job["drained"], "draining": job["draining"], "slow": job["slow_ranks"]}
-    return {mark: len(ranks) for mark, ranks in marked.items() if ranks}
+    return {mark: len(ranks) for mark, ranks in marked.items() if ranks and job["ranks_connected"]}
 
 
 def _irreplaceable(job: Status) -> dict[str, int]:

@@ -17,6 +17,8 @@ _MOST_WINDOWS_KEPT = 8
 _GAPS_KEPT = 3  # large steps that are this many times overdue have ended
 _Report = TypeVar("_Report", bound=Report)
 
+GroupId = tuple[int, int]  # the start of the engine, and its regroups so far; a rank's number holds within one
+
 
 @dataclass(frozen=True)
 class Traffic:
@@ -101,6 +103,10 @@ def name_ranks(ranks: list[int]) -> str:
     return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, sorted(ranks)[:8]))}{more}"
 
 
+def empty_ranks(layout: np.ndarray) -> tuple[int, ...]:
+    return tuple(np.flatnonzero((layout < 0).all((0, 2))).tolist())
+
+
 class WindowKey(NamedTuple):
     """Ordered by time within one instance."""
 
@@ -129,6 +135,7 @@ class Window:
     def __init__(self, first: LoadReport) -> None:
         self.first, self.key, self.whole = first, WindowKey.of(first), isinstance(first, WindowReport)
         self.number, self.instance, self.version = first.window, first.instance, first.version
+        self.group: GroupId = (first.instance, first.epoch)
         self.layout = first.layout
         self.layers, self.ranks, self.slots = first.layout.shape
         self.experts = first.total.shape[1]
@@ -189,9 +196,14 @@ class Window:
     def members(self) -> tuple[int, ...]:
         return tuple(int(report.member) for _, report in sorted(self.reports.items()))
 
+    @property
+    def group_name(self) -> str:
+        """As text, since not every reader of JSON keeps 62 bits of a number."""
+        return f"{self.instance:x}/{self.key.epoch}"
+
     @cached_property
     def empty_ranks(self) -> tuple[int, ...]:
-        return tuple(np.flatnonzero((self.layout < 0).all((0, 2))).tolist())
+        return empty_ranks(self.layout)
 
     def most(self, name: str) -> float:
         """The largest value of a report's field: the slowest rank sets the pace."""

@@ -201,17 +201,26 @@ def _change_ranks(
     deadline, named = monotonic() + wait, f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
     while True:
         state = client.control("status", job=answer["job"])["jobs"][answer["job"]]
-        empty = set(ranks) & set(state["empty_ranks"])
-        done = len(empty) == len(ranks) if command == "drain" else not empty
-        if done or not monotonic() < deadline:
+        # In another group the same numbers name other ranks.
+        same_ranks = state["group"] is not None and answer["group"] in (None, state["group"])
+        replaced = state["group"] is not None and not same_ranks
+        reached = {*ranks} <= {*state["drained"]} if command == "drain" else {*ranks}.isdisjoint(state["empty_ranks"])
+        done = same_ranks and reached
+        if done or replaced or not monotonic() < deadline:
             break
         sleep(0.1)
-    reason = (
-        f"{named} {'drained' if command == 'drain' else 'back at work'}"
-        if done
-        else f"not done after {wait:g} s, and the order stands. Ranks commit only while they step. "
-        f"Now: {next(iter(state['problems'].values()), state['reason'])}"
-    )
+    if done:
+        reason = f"{named} {'drained' if command == 'drain' else 'back at work'}"
+    elif replaced:
+        reason = (
+            f"not done: the engine regrouped or restarted meanwhile, so {named} may not mean the same any more. "
+            "The order stands; `eplb status` shows for which ranks."
+        )
+    else:
+        reason = (
+            f"not done after {wait:g} s, and the order stands. Ranks commit only while they step. "
+            f"Now: {next(iter(state['problems'].values()), state['reason'])}"
+        )
     _show(answer | {"done": done, "reason": reason}, as_json)
     if not done:
         raise typer.Exit(1)

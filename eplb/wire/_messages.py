@@ -27,6 +27,9 @@ MAX_ELEMENTS = 16 << 20  # in all the arrays of one message
 MAX_LAYERS = 512
 MAX_EXPERTS = 4096
 MAX_RANKS = 1024
+# A report has a layout and up to 17 counts for each expert. Within these two it always fits one message.
+MAX_MODEL_EXPERTS = 1 << 19  # in all layers
+MAX_MODEL_SLOTS = 1 << 20  # in all layers and on all ranks
 MAX_SAMPLES = 256
 MAX_TEXT = 500  # a longer error or reason is cut
 
@@ -174,6 +177,26 @@ def check_job_name(job: object) -> str:
     return job
 
 
+def check_model_size(layout_shape: tuple[int, ...], experts: int) -> None:
+    """Refuse a model whose ranks could not report. `layout_shape` is (layers, ranks, slots)."""
+    if excess := _excess(layout_shape, experts):
+        raise InvalidArgumentError(f"this model is too large for the scheduler: {excess}. Serve it without balancing.")
+
+
+def _excess(layout_shape: tuple[int, ...], experts: int) -> str:
+    layers, ranks, slots = layout_shape
+    for size, most, what in (
+        (layers, MAX_LAYERS, "layers"),
+        (experts, MAX_EXPERTS, "experts"),
+        (ranks, MAX_RANKS, "ranks"),
+        (layers * experts, MAX_MODEL_EXPERTS, f"experts in all ({layers} layers x {experts})"),
+        (layers * ranks * slots, MAX_MODEL_SLOTS, f"slots in all ({layers} layers x {ranks} ranks x {slots})"),
+    ):
+        if size > most:
+            return f"it has {size} {what}, and the limit is {most}"
+    return ""
+
+
 def check_report(report: Report) -> None:
     """Check types, shapes and limits. Whether the layout holds every expert is left to one check per window."""
     for spec in fields(report):
@@ -198,6 +221,8 @@ def check_report(report: Report) -> None:
     if isinstance(report, LoadReport):
         _check_counts(report)
         _check_steps(report)
+    if excess := _excess(report.layout.shape, report.total.shape[1] if isinstance(report, LoadReport) else 1):
+        raise ProtocolError(excess)
 
 
 def _check_sizes(**sizes: tuple[int, int, int]) -> None:

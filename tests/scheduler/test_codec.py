@@ -1,7 +1,7 @@
 import pickle
 import queue
 import struct
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import msgpack
 import numpy as np
@@ -10,17 +10,22 @@ from hypothesis import given, settings, strategies as st
 from hypothesis.extra import numpy as npst
 from scheduler_kit import Engine
 
-from eplb.core._errors import ProtocolError
+from eplb.core._errors import InvalidArgumentError, ProtocolError
 from eplb.scheduler._job import Job
 from eplb.scheduler._status import job_status
 from eplb.wire._messages import (
+    MAX_EXPERTS,
     MAX_FRAME_BYTES,
+    MAX_MODEL_EXPERTS,
+    MAX_MODEL_SLOTS,
     Fault,
     LayoutUpdate,
     Report,
     ShiftRequest,
     TaskPayload,
     TaskType,
+    check_model_size,
+    check_report,
     decode,
     encode,
     preencode,
@@ -141,3 +146,31 @@ def test_only_listed_exceptions_are_rebuilt():
 
 def test_small_counts_take_a_byte_each():
     assert len(encode(np.full(1000, 200, np.int64))) < 1020
+
+
+def test_the_fullest_report_of_the_largest_model_fits_one_message():
+    layers, steps = MAX_MODEL_EXPERTS // MAX_EXPERTS, 1 << 16
+    layout, eight = np.full((layers, 1024, MAX_MODEL_SLOTS // layers // 1024), -1), np.arange(8)
+    counts = np.full((8, layers, MAX_EXPERTS), 2**31 - 1, np.uint32)
+    report = replace(Engine().reports()[0], layout=layout, total=counts.sum(0), samples=counts, rare=counts)
+    report = replace(report, sample_steps=eight, rare_steps=eight + 8)
+    report = replace(report, step_tokens=np.ones(steps, np.float32), step_phases=np.zeros(steps, np.uint8))
+    check_model_size(layout.shape, MAX_EXPERTS)
+    check_report(received := decode(encode(report)))
+    assert np.array_equal(received.rare, counts)
+
+
+@pytest.mark.parametrize(
+    ("shape", "experts", "cause"),
+    [
+        ((512, 8, 512), 4096, r"2097152 experts in all \(512 layers x 4096\), and the limit is 524288"),
+        ((64, 1024, 17), 256, "1114112 slots in all"),
+    ],
+)
+def test_a_model_that_could_not_report_is_refused_with_the_cause(shape, experts, cause):
+    with pytest.raises(InvalidArgumentError, match=cause):
+        check_model_size(shape, experts)
+    counts = np.zeros((1, shape[0], experts), np.uint8)
+    report = replace(Engine().reports(counts)[0], layout=np.zeros(shape, np.uint8))
+    with pytest.raises(ProtocolError, match=cause):
+        check_report(report)

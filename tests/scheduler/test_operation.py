@@ -6,11 +6,13 @@ import socket
 import subprocess
 import sys
 import urllib.error
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from operator_kit import fetch, report_and_wait, status_of
+from operator_kit import die, fetch, report_and_wait, status_of
 from prometheus_client.parser import text_string_to_metric_families
 from scheduler_kit import KEY, RANKS, STEPS, LinkedEngine, SchedulerProcess, eventually, traffic
 
@@ -19,6 +21,7 @@ from eplb.core._errors import InvalidArgumentError, SchedulerError
 from eplb.core._layout import arrivals, contiguous_layout, interleaved_layout
 from eplb.scheduler import _recorder, start_scheduler
 from eplb.wire._messages import Fault
+from eplb.worker._link import Link
 
 
 def is_running(pid):
@@ -103,6 +106,47 @@ def test_operator_can_drain_wait_export_and_undrain(daemon, cli, command, tmp_pa
         engine.commit(engine.plan())
         report_and_wait(engine, daemon, can_drain=True)
         assert engine.layout.min() >= 0 and command("undrain", 1, "--wait", 0)["done"]
+
+
+def test_commands_learn_of_a_restart_as_soon_as_its_ranks_connect(daemon, cli, command, tmp_path):
+    with LinkedEngine(daemon.address) as engine:
+        engine.layout = contiguous_layout(2, 16, 4, 6)
+        command("pause"), report_and_wait(engine, daemon, can_drain=True), command("drain", 3)
+        engine.commit(engine.plan())
+        report_and_wait(engine, daemon, can_drain=True)
+        die(engine)
+        eventually(lambda: not status_of(daemon)["ranks_connected"])
+    assert "no rank is connected" in command("export", "-o", tmp_path / "last.json")["warning"]
+    with closing(Link(daemon.address, KEY.encode(), rank=0, ranks=4, deliver=id, instance=2, epoch=5)):
+        eventually(lambda: status_of(daemon)["ranks_connected"])
+        assert (status_of(daemon)["drained"], status_of(daemon)["regroups"]) == ([], 5)
+        for words in (("drain", 3, "--wait", 0), ("export", "-o", tmp_path / "stale.json")):
+            code, _, err = cli(*words)
+            assert code == 2 and "not all reported" in err
+
+
+@pytest.mark.parametrize("verb", ["drain", "undrain"])
+def test_a_wait_does_not_take_another_groups_rank_for_its_own(daemon, cli, command, monkeypatch, verb):
+    def regroup(seconds):
+        """Rank 0 is replaced, so that the next rank has the number that is waited for."""
+        engine.layout = np.roll(engine.layout, -1, axis=1)
+        for link, report in zip(engine.links, engine.reports(can_drain=True, epoch=1), strict=True):
+            link.put(replace(report, member=report.rank + 1))
+        eventually(lambda: status_of(daemon)["window"] == engine.window)
+
+    def report():
+        for link, report in zip(engine.links, engine.reports(can_drain=True), strict=True):
+            link.put(replace(report, member=report.rank))
+        eventually(lambda: status_of(daemon)["window"] == engine.window)
+
+    with LinkedEngine(daemon.address) as engine:
+        engine.layout = contiguous_layout(2, 16, 4, 8)
+        command("pause"), report(), command("drain", 2)
+        engine.commit(engine.plan())
+        report()
+        monkeypatch.setattr("eplb.cli._control.sleep", regroup)
+        code, out, _ = cli(verb, 1 if verb == "drain" else 2, "--wait", 60)
+        assert code == 1 and "regrouped or restarted meanwhile" in out
 
 
 def test_status_shows_load_bars_and_the_time_saved(daemon, cli):

@@ -11,6 +11,7 @@ from scheduler_kit import EXPERTS, LAYERS, RANKS, Rig, traffic
 import eplb
 from eplb.core import InvalidArgumentError, SchedulerError, arrivals, check_layout, contiguous_layout, used_slots
 from eplb.scheduler._operator_state import OperatorState, StateStore, StoredState
+from eplb.wire import Report
 
 
 class Elastic(Rig):
@@ -36,7 +37,17 @@ class Elastic(Rig):
         self.members, self.ranks, self.epoch, self.window = members, len(members), self.epoch + 1, -1
         self.layout = contiguous_layout(LAYERS, EXPERTS, self.ranks, self.layout.shape[2])
         for rank in range(self.ranks):
-            self.state.roster.join(rank, self.ranks, self.now)
+            self.state.roster.join(rank, self.ranks, self.now, (self.instance, self.epoch))
+
+    def restart(self, says_so=True):
+        self.instance, self.epoch, self.window, self.version = self.instance + 1, 0, -1, 0
+        self.layout = contiguous_layout(LAYERS, EXPERTS, self.ranks, self.layout.shape[2])
+        for rank in range(self.ranks):
+            self.state.roster.join(rank, self.ranks, self.now, (self.instance, 0) if says_so else None)
+
+    def die(self):
+        for rank in range(self.ranks):
+            self.state.roster.leave(rank)
 
     def with_new_scheduler(self, orders):
         twin = Elastic(orders=orders)
@@ -146,6 +157,111 @@ def test_a_regroup_keeps_an_unfinished_rollback_in_the_history():
     rig.regroup([11, 12, 13])
     rig.run()
     assert len(rig.state.orders.history) == left > 0
+
+
+@pytest.mark.parametrize("new_scheduler", [False, True])
+def test_a_regroup_does_not_put_a_finished_rollback_back_into_the_history(new_scheduler):
+    rig = Elastic()
+    rig.run(), rig.run(), rig.do("rollback")
+    left = len(rig.state.orders.history)
+    rig = rig.with_new_scheduler(rig.state.orders) if new_scheduler else rig
+    rig.regroup([11, 12, 13])
+    rig.run()
+    assert rig.state.orders.paused and len(rig.state.orders.history) == left
+
+
+def test_an_undrain_names_the_put_off_drain_that_it_makes_room_for():
+    rig = Elastic(orders=OperatorState(drained=(2, 3)))
+    rig.run(), rig.run(), rig.run(), rig.do("drain", [0]), rig.do("undrain", [2])
+    answer = rig.do("undrain", [0])
+    assert answer["drained"] == rig.empty == [3] and "Now draining rank 3" in answer["reason"]
+
+
+def with_rank_3_drained():
+    rig = Elastic()
+    rig.run(), rig.run(), rig.do("drain", [3])
+    assert rig.status["drained"] == [3]
+    return rig
+
+
+CHANGES = {
+    "regroup": (lambda rig: rig.regroup([12, 13, 14, 15]), "since they regrouped"),
+    "restart": (Elastic.restart, "since they connected"),
+    "restart of ranks that do not say so": (lambda rig: rig.restart(says_so=False), "since they connected"),
+    "death": (Elastic.die, "no ranks connected"),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_no_command_and_no_status_goes_by_ranks_that_are_gone(change):
+    rig, (happen, cause) = with_rank_3_drained(), CHANGES[change]
+    happen(rig)
+    orders, status = rig.state.orders, rig.status
+    commands = [("drain", [3]), ("drain", [0]), ("rollback",), ("rebalance",), ("rebalance", True)]
+    for command, *arguments in commands + [("undrain", [3])] * (change != "death"):
+        with pytest.raises(SchedulerError, match=cause):
+            getattr(rig.job, command)(rig.now, *arguments)
+    assert rig.state.orders is orders and not rig.take()
+    assert (status["drained"], status["empty_ranks"], status["survives"], status["group"]) == ([], [], None, None)
+    assert status["decision"] == "waiting" and status["draining"] == [3] * (change != "regroup")
+    if change != "death":
+        assert status["window"] is status["slots_per_rank"] is status["balance_observed"] is None
+        assert {rank[key] for rank in status["ranks"] for key in ("load", "window", "layout_version")} == {None}
+        rig.run(), rig.run()
+        assert rig.status["drained"] == rig.empty == [2 if change == "regroup" else 3]
+
+
+def test_a_restart_ends_the_split_of_the_engine_before_it():
+    rig = Elastic()
+    reports = rig.reports()
+    rig.feed([*reports[:3], replace(reports[3], version=1)])
+    assert "split" in rig.status["problems"]
+    rig.restart()
+    assert rig.status["healthy"]
+
+
+def test_totals_hold_through_a_regroup_and_start_again_at_a_restart():
+    rig = Elastic()
+    rig.run(), rig.run(experts_moved=5)
+    rig.regroup([12, 13, 14])
+    assert (rig.status["experts_moved"], rig.status["plans_committed"], rig.status["regroups"]) == (20, 1, 1)
+    rig.run(experts_moved=5)
+    rig.restart()
+    assert (rig.status["experts_moved"], rig.status["plans_committed"], rig.status["regroups"]) == (0, 0, 0)
+
+
+def test_a_drain_can_be_dropped_while_the_engine_is_down():
+    rig = with_rank_3_drained()
+    rig.die()
+    assert "dropped the drain of rank 3" in rig.job.undrain(rig.now, [3])["reason"]
+    rig.restart()
+    rig.run(), rig.run()
+    assert not rig.empty
+
+
+def test_a_rank_that_a_reload_has_filled_is_not_drained_until_it_is_empty_again():
+    rig = with_rank_3_drained()
+    rig.layout, rig.version = contiguous_layout(LAYERS, EXPERTS, RANKS, 6), rig.version + 1
+    rig.feed(rig.reports(kind=Report)[:1])
+    assert (rig.status["drained"], rig.status["draining"], rig.status["empty_ranks"]) == ([], [3], [])
+    assert "still draining" in rig.job.drain(rig.now, [3])["reason"]
+    assert np.array_equal(rig.state.newest_layout(rig.state.window)[0], rig.layout)
+    rig.run(), rig.run()
+    assert rig.status["drained"] == rig.empty == [3]
+
+
+@pytest.mark.parametrize("arrives", [True, False])
+def test_a_rank_is_not_drained_while_an_undrains_plan_may_still_fill_it(arrives):
+    rig = with_rank_3_drained()
+    rig.job.pause(rig.now), rig.job.undrain(rig.now, [3])
+    filling = rig.take()
+    rig.job.drain(rig.now, [3])
+    assert rig.status["draining"] == [3]
+    if arrives:
+        rig.commit(filling)
+    for _ in range(4):
+        rig.run()
+    assert rig.status["drained"] == rig.empty == [3]
 
 
 def test_a_state_folder_that_was_removed_is_made_again_with_every_job(tmp_path):

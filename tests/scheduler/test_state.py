@@ -2,15 +2,17 @@
 
 import json
 import shutil
+from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pytest
 from operator_kit import report_and_wait, status_of
 from scheduler_kit import LinkedEngine, SchedulerProcess, eventually, traffic
 
 from eplb.core import InvalidArgumentError, SchedulerError, arrivals, contiguous_layout
 from eplb.scheduler import _jobs, _operator_state
-from eplb.wire import parse_address
+from eplb.wire import MAX_LAYERS, MAX_MODEL_SLOTS, MAX_RANKS, parse_address
 
 FIXTURE = Path(__file__).parent / "data/v1.eplb-state.json"
 
@@ -104,6 +106,8 @@ DAMAGED = {
     "ragged": changed(history=[[[[0, 1], [1]]]]),
     "no expert": changed(goal=[[[0, -2]]]),
     "huge": changed(goal=[[[0, 10**30]]]),
+    "text": changed(goal=[[[0, "1"]]]),
+    "long history": changed(history=[[[[0, 1], [1, 0]]]] * 9),
 }
 
 
@@ -115,6 +119,30 @@ def test_a_damaged_file_is_set_aside_with_a_warning(start_daemon, tmp_path, capl
     assert list(start_daemon(state=str(tmp_path)).jobs.runners) == ["v1"]
     assert (tmp_path / "bad.eplb-state.json.damaged-2").read_bytes() == DAMAGED[damage]
     assert "set aside" in caplog.text and not (tmp_path / "bad.eplb-state.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("item", "count", "cause"),
+    [(b"0,", 120_000_000, "larger than 64 MiB"), (b"[],", 20_000_000, "more values"), (b"{},", 1000, "more values")],
+)
+def test_a_file_that_no_job_could_have_written_is_set_aside_unparsed(tmp_path, caplog, monkeypatch, item, count, cause):
+    monkeypatch.setattr(_operator_state, "parse_json", lambda text: pytest.fail("it was parsed"))
+    with open(tmp_path / "big.eplb-state.json", "wb") as file:
+        file.writelines([b'{"history":[', *[item * (count // 1000)] * 1000, b"0]}"])
+    with closing(_operator_state.StateStore(tmp_path)) as store:
+        assert not store.jobs and cause in caplog.text
+    (tmp_path / "big.eplb-state.json.damaged").unlink()
+
+
+@pytest.mark.slow
+def test_the_state_of_the_largest_model_opens_again(tmp_path):
+    layout = np.full((MAX_LAYERS, MAX_RANKS, MAX_MODEL_SLOTS // MAX_LAYERS // MAX_RANKS), 1023)
+    ranks = tuple(range(MAX_RANKS))
+    orders = _operator_state.OperatorState(True, ranks, layout, history=(layout,) * 8, members=ranks)
+    with closing(_operator_state.StateStore(tmp_path)) as store:
+        store.save("large", _operator_state.StoredState(orders))
+    with closing(_operator_state.StateStore(tmp_path)) as store:
+        assert np.array_equal(store.jobs["large"].orders.history[7], layout)
 
 
 def test_a_newer_format_and_a_folder_in_use_are_refused(start_daemon, tmp_path, monkeypatch):

@@ -17,7 +17,7 @@ from pathlib import Path
 from eplb.cluster._children import Children, find_executable
 from eplb.cluster._deployment import Program, Rollout
 from eplb.core import EplbError, InvalidArgumentError
-from eplb.wire import resolve_key
+from eplb.wire import key_in_environment, resolve_key
 
 _TICK_SECONDS = 0.1
 _PROBE_SECONDS = 2.0
@@ -66,7 +66,7 @@ def auth_key(deployment: Rollout, node: int) -> dict[str, str]:
     if section is None:
         return {}
     env = deployment.by_node[node][0].program.env
-    key = env.get("EPLB_AUTH_KEY") or os.environ.get("EPLB_AUTH_KEY")
+    key = env.get("EPLB_AUTH_KEY", "").strip() or key_in_environment()
     if section.auth_key_file:
         key = os.fsdecode(resolve_key(key_file=section.auth_key_file))
     if not key and deployment.cluster.nodes > 1:

@@ -188,3 +188,10 @@ def test_nothing_starts_when_the_node_cannot_work(cli, folder, monkeypatch):
         ]:
             status, _, err = cli("launch", write_cluster(folder, *commands, **keys), "--node", 0)
             assert status == 2 and cause in err and "started the" not in err
+
+
+def test_a_key_is_read_as_the_ranks_read_it(cli, folder, monkeypatch):
+    monkeypatch.setenv("EPLB_AUTH_KEY", "\n")
+    path = write_cluster(folder, *["no-such-program"] * 2, cluster_hosts=["127.0.0.1", "127.0.0.2"], eplb={})
+    status, _, err = cli("launch", path, "--node", 0)
+    assert status == 2 and "needs a key" in err

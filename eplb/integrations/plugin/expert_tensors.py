@@ -24,7 +24,7 @@ _ATTEMPTS = 3
 _FEW = 4  # a row of so few numbers is a scale, an id or a size, and no matrix
 _SAMPLE, _PROBED_BYTES = 16, 1 << 20  # comparing more would need device memory, which the engine may have taken
 _INDEX_TYPES = (torch.int32, torch.int64, torch.uint64, torch.bool)
-_SCRATCH = r".*(strides\d?|_ptrs?|workspaces?|scratch)|expert_offsets|problem_sizes\d?|_cache_permute_indices"
+_SCRATCH = r".*(strides\d*|_ptrs?|workspaces?|scratch)|expert_offsets|problem_sizes\d?|_cache_permute_indices"
 _OPAQUE = (
     *("ProcessGroup", "GroupCoordinator", "Logger", "QuantizationConfig", "PretrainedConfig", "PreTrainedConfig"),
     "MoEEpMegaLayer",  # FlashInfer's, with its buffers. Both engines make its weights the layer's parameters

@@ -5,8 +5,8 @@ from typing import Any
 from eplb.integrations.plugin.expert_tensors import ExpertTensors, Known
 
 ADVICE = (
-    "Choose another expert kernel with --moe-runner-backend, or a checkpoint without static activation scales. "
-    "eplb's docs/quantised.md lists the ones that can move."
+    "Choose another expert kernel with --moe-runner-backend, such as flashinfer_cutlass for NVFP4. For FP8, use a "
+    "checkpoint with dynamic activation scales. eplb's docs/quantised.md lists what can move."
 )
 _KNOWN = Known(
     names=(

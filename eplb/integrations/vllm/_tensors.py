@@ -7,7 +7,7 @@ from typing import Any
 from eplb.integrations.plugin.expert_tensors import ExpertTensors, Known
 
 ADVICE = (
-    "Choose another expert kernel with --moe-backend, or a checkpoint without static activation scales. "
+    "Choose another expert kernel with --moe-backend, such as flashinfer_cutlass for NVFP4 or marlin for MXFP4. "
     "eplb's docs/quantised.md lists the ones that can move."
 )
 _KNOWN = Known(

@@ -148,6 +148,14 @@ def test_scratch_and_a_ranks_own_maps_are_neither_moved_nor_obstacles():
     assert obstacle(attributes) == ""
 
 
+def test_another_layer_that_hangs_on_this_one_is_left_to_itself():
+    assert tensors_of(Experts(model=SimpleNamespace(layers=[Experts(seed=1)]))).weights().keys() == {"weight"}
+
+
+def test_a_sparse_tensor_is_an_obstacle():
+    assert "mask is sparse" in obstacle(lambda rank: {"mask": random(SLOTS, 2, seed=rank).to_sparse()})
+
+
 def test_replaced_and_late_tensors_are_seen():
     tensors = tensors_of(layer := Experts())
     layer.weight.data = random(SLOTS, 4, 6, seed=1)
@@ -261,7 +269,7 @@ def test_an_obstacle_on_one_rank_is_named_on_all(value_of, cause):
 
 def test_a_list_that_the_engine_cannot_give_is_an_obstacle():
     text = obstacle(lambda rank: {"turned": parameter(random(SLOTS, 4, 2).mT if rank else random(SLOTS, 2, 4))})
-    assert text.startswith("on rank 1, the engine cannot list")
+    assert text.startswith("on rank 1, in layer 7, the engine cannot list")
 
 
 def test_sglangs_layers_are_found_by_their_number_and_asked_anew():

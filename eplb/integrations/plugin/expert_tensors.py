@@ -87,8 +87,10 @@ class _Walk:
     def __init__(self, layer: object, known: Known, rows: int) -> None:
         self.parts: dict[str, Part] = {}
         self.numbers: dict[str, float] = {}
+        self.fault = ""
         self.ignored: set[int] = set()  # addresses
         self._known, self._rows, self._seen = known, rows, {id(layer): layer}
+        self._layer_class = type(layer)
         level = [("", _attributes(layer))]
         for _ in range(_DEPTH):
             level = [inner for prefix, members in level for inner in self._visit(prefix, members)]
@@ -105,7 +107,7 @@ class _Walk:
             elif known.has_name(name) or (kind is _Kind.TENSOR and vars(value).get(known.mark)):
                 if kind is _Kind.TENSOR:
                     self.ignored.add(value.data_ptr())
-            elif id(value) not in self._seen:
+            elif id(value) not in self._seen and type(value) is not self._layer_class:  # or it is another layer
                 self._seen[id(value)] = value  # kept alive, so that no other object gets its id
                 if inner := self._enter(path, value, kind):
                     yield f"{path}.", inner
@@ -114,7 +116,9 @@ class _Walk:
         if kind is _Kind.OBJECT:
             return _attributes(value)
         if kind is _Kind.TENSOR:
-            if (data := value.data).numel():
+            if (data := value.data).layout is not torch.strided:
+                self.fault = f"{path} is sparse, and has no rows that could be written"
+            elif data.numel():
                 self.parts[path] = data
             return vars(value).copy()
         if kind is _Kind.MAPPING:
@@ -125,7 +129,8 @@ class _Walk:
         if len(items) == self._rows and self._is_by_slot(items, isinstance(value, tuple)):
             self.parts[path] = [item.data for item in items]
             return {}
-        return dict(zip(getattr(value, "_fields", map(str, range(len(items)))), items, strict=True))
+        names = getattr(type(value), "_fields", None) or map(str, range(len(items)))
+        return dict(zip(names, items, strict=True))
 
     def _is_by_slot(self, items: Sequence[Any], is_tuple: bool) -> bool:
         if not all(isinstance(item, torch.Tensor) and item.numel() for item in items):
@@ -174,7 +179,7 @@ class _Survey(NamedTuple):
     unlisted: frozenset[str]
     staying: dict[str, torch.Tensor]
     numbers: dict[str, float]
-    failure: str  # of the engine's own list
+    failure: str
 
 
 class ExpertTensors:
@@ -212,7 +217,7 @@ class ExpertTensors:
             try:
                 listed = [tensor.data for tensor in self._listed()]
             except Exception as error:  # its dicts changed meanwhile, or it does not know the weights' form
-                listed, failure = [], repr(error)
+                listed, failure = [], f"the engine cannot list the experts' tensors ({error!r:.200})"
             walk = _Walk(self._layer, self._known, self._rows)
             gone = (_tensors(walk.parts[name])[0].is_meta for name in self._last.moving if name in walk.parts)
             if was_reloading or self._is_reloading() or any(gone):
@@ -260,7 +265,9 @@ class ExpertTensors:
             for index, tensor in enumerate(_tensors(part))
             if not any(each.covers(spans.get(name) or _Span.of(tensor)) for each in taken)
         }
-        return _Survey(moving, frozenset(moving.keys() - engines_own), staying, walk.numbers, failure), all_named
+        return _Survey(
+            moving, frozenset(moving.keys() - engines_own), staying, walk.numbers, failure or walk.fault
+        ), all_named
 
     def _rows_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """None also for one row that is expanded to all slots."""
@@ -293,7 +300,7 @@ def _overlaps_itself(tensor: torch.Tensor) -> bool:
 
 def _own_fault(layer: str, survey: _Survey) -> str:
     if survey.failure:
-        return f"the engine cannot list the experts' tensors of {layer} ({survey.failure:.200})"
+        return f"in {layer}, {survey.failure}"
     if not survey.moving:
         return f"{layer} has no tensor with a row for each slot"
     for name, part in survey.moving.items():

@@ -24,7 +24,8 @@ _KNOWN = Known(
     ),
     classes=(
         *("FusedMoEPrepareAndFinalize", "ExpertMapManager", "EplbLayerState", "SharedExperts", "RoutedExpertsSink"),
-        *("MoEPermuteScratch", "FusedMoEConfig", "FusedMoEParallelConfig", "VllmConfig", "MoERunner", "FusedMoERouter"),
+        *("MoEPermuteScratch", "FusedMoEConfig", "FusedMoEParallelConfig", "VllmConfig", "CompilationConfig"),
+        *("MoERunner", "FusedMoERouter"),
     ),
     mark="retired",  # a parameter that no kernel reads
 )

@@ -11,6 +11,10 @@ import pytest
 import torch
 from tiny_models import save_with_tokenizer
 
+from eplb.core import RankError
+from eplb.scheduler import start_scheduler
+from eplb.serving import RunConfig, _elastic
+
 
 def next_group(run):
     """The processes of the next group that serves."""
@@ -53,6 +57,115 @@ def test_ranks_are_killed_and_replaced_while_every_answer_stays_right():
     moved = [change["experts_moved"] for change in summary["regroups"]]
     assert moved[0] < moved[1] == moved[3] == 44 >= moved[2]
     assert min(summary["rank_load_after"]) > 0.7 * max(summary["rank_load_after"])
+
+
+TRAP = """
+import os, pkgutil, signal
+from eplb.core import LayoutError
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+def freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+def refuse():
+    raise LayoutError("no copy is left")
+
+def set_trap(owner, name, at_call, action):
+    owner, calls = pkgutil.resolve_name(owner), []
+    real = getattr(owner, name)
+
+    def trapped(*args, **options):
+        calls.append(None)
+        if len(calls) == at_call:
+            globals()[action]()
+        return real(*args, **options)
+
+    setattr(owner, name, trapped)
+
+for trap in TRAPS.get(int(os.environ["LOCAL_RANK"]), []):
+    set_trap(*trap)
+"""
+
+
+@pytest.fixture
+def run_with_traps(tmp_path, monkeypatch):
+    """Kills rank 2 of 3 once they serve, and ends the run when 3 serve again. Returns the first and the last group.
+
+    `traps` has, by the order in which processes start, the calls at which something else goes wrong.
+    """
+
+    def run(traps):
+        groups = []
+
+        def progress(event):
+            if found := re.search(r"serving on 3 ranks, processes ([\d ]+)", event.get("phase", "")):
+                groups.append([int(pid) for pid in found[1].split()])
+                if len(groups) == 1:
+                    os.kill(groups[0][2], signal.SIGKILL)
+                for member in ranks._group if len(groups) == 2 else ():
+                    member.tell(stop=True)
+
+        (tmp_path / "sitecustomize.py").write_text(f"TRAPS = {traps!r}\n{TRAP}")
+        # One rank can hold all experts.
+        config = RunConfig(ranks=3, spare_slots=21, steps=10**6, dispatch="static", verify=True, elastic=True)
+        with start_scheduler() as scheduler:
+            monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+            with _elastic.ElasticRanks(config) as ranks:
+                summary = ranks.run(scheduler.address, scheduler.auth_key, progress)
+        assert summary["ranks"] == 3 and summary["layouts_agree"] and summary["max_abs_error"] <= 1e-4
+        return *groups[:2], summary["warnings"]
+
+    return run
+
+
+STARTING = ("eplb.serving.rank._elastic", "_warm_up", 1, "die")
+FORMING = ("torch.distributed", "init_process_group", 2, "die")
+REGROUPING = ("eplb.worker:Balancer", "regroup", 1, "die")
+HALF_REGROUPED = ("eplb.worker.native:NativeEngine", "agree_on_dispatch", 2, "die")
+FIRST_GROUP = ("torch.distributed", "init_process_group", 1, "die")
+ATTACHING = ("eplb.serving.rank._elastic", "attach", 1, "die")
+
+
+@pytest.mark.parametrize(
+    ("traps", "survivors"),
+    [
+        pytest.param({1: [FORMING], 3: [STARTING]}, [0], id="while the group forms, and a replacement as it starts"),
+        pytest.param({1: [REGROUPING]}, [0], id="in the regroup", marks=pytest.mark.slow),
+        pytest.param({1: [HALF_REGROUPED]}, [0], id="late in the regroup", marks=pytest.mark.slow),
+        pytest.param({0: [FORMING]}, [1], id="the store's host", marks=pytest.mark.slow),
+        pytest.param({3: [ATTACHING]}, [0, 1], id="a replacement as it joins", marks=pytest.mark.slow),
+        pytest.param({1: [FIRST_GROUP]}, [0, 1], id="in the first group", marks=pytest.mark.slow),
+    ],
+)
+def test_a_second_death_costs_no_other_rank(run_with_traps, traps, survivors):
+    first, last, warnings = run_with_traps(traps)
+    assert not any("loaded the model again" in warning for warning in warnings)
+    assert [rank for rank, pid in enumerate(first) if pid in last] == survivors
+
+
+@pytest.mark.slow
+def test_a_rank_that_does_not_leave_a_broken_group_is_replaced(run_with_traps):
+    first, last, _ = run_with_traps({1: [("eplb.serving.rank._elastic:_ElasticRank", "leave", 1, "freeze")]})
+    assert last[0] == first[0] and first[1] not in last
+
+
+@pytest.mark.slow
+def test_ranks_that_cannot_regroup_load_the_model_again_and_say_so(run_with_traps):
+    refusing = ("eplb.worker:Balancer", "regroup", 1, "refuse")
+    first, last, warnings = run_with_traps({0: [refusing], 1: [refusing]})
+    assert last[:2] == first[:2] and re.search("loaded the model again.*no copy is left", warnings[0])
+
+
+def test_ranks_that_never_start_are_not_replaced_for_ever(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import os\nos._exit(7)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with (
+        _elastic.ElasticRanks(RunConfig(ranks=2, spare_slots=16, elastic=True)) as ranks,
+        pytest.raises(RankError, match=r"5 ranks in a row died before they had served.*status 7"),
+    ):
+        ranks.run(None, None, lambda event: None)
 
 
 def answers_through_kills(model, prompts, new_tokens, victims, folder):

@@ -2,10 +2,15 @@
 
 import gc
 import json
+import os
 import queue
+import socket
+import stat
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from datetime import timedelta
 from itertools import islice
 from typing import Any
@@ -18,31 +23,81 @@ from eplb.core import EplbError, FormatError, InvalidArgumentError
 from eplb.serving._config import BUILT_IN_EXPERTS, RunConfig
 from eplb.serving.rank._text import TextWorkload
 from eplb.serving.rank._toy import ToyWorkload
+from eplb.wire import parse_address
 from eplb.worker import Balancer, attach, start_layout
 from eplb.worker.native import moe_layers
 
-# The longest wait for a rank that died while the others were forming a group with it.
-_TIMEOUT = timedelta(seconds=60)
+_TIMEOUT = timedelta(seconds=60)  # for a rank that is alive, and may be loading the model
+_CONNECT_TIMEOUT = timedelta(seconds=3)  # a store that does not answer by then has died with its rank
+_SECONDS_TO_NOTICE = 1.0  # a death, by itself
+
+
+class _Orders:
+    """The parent's orders. They are read on a thread of their own, since the rank may be waiting for a dead one."""
+
+    def __init__(self, lines: "queue.SimpleQueue[str]", scheduler: str | None) -> None:
+        self._lines, self._scheduler_port = lines, parse_address(scheduler)[1] if scheduler else None
+        self._orders: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        self._in_no_group = threading.Event()
+        self._in_no_group.set()
+        threading.Thread(target=self._follow, daemon=True).start()
+
+    def _follow(self) -> None:
+        while True:
+            order = json.loads(self._lines.get())
+            if "place" in order:
+                self._in_no_group.clear()
+            self._orders.put(order)
+            # The next place passes through this thread too, so no connection of the next group is cut.
+            while order.get("broken") and not self._in_no_group.wait(_SECONDS_TO_NOTICE):
+                _cut_connections(spared_port=self._scheduler_port)
+
+    @property
+    def pending(self) -> bool:
+        return not self._orders.empty()
+
+    def next_place(self, say_ready: Callable[[], None]) -> dict[str, Any] | None:
+        """Or nothing, at the end of the run."""
+        self._in_no_group.set()
+        say_ready()
+        while "leave" in (order := self._orders.get()):
+            pass
+        return None if "stop" in order else order
+
+
+def _cut_connections(spared_port: int | None) -> None:
+    """End this process's waits for the store and for other ranks. torch has no call that does."""
+    for number in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):  # closed meanwhile, or listening
+            if not stat.S_ISSOCK(os.fstat(number).st_mode):
+                continue
+            with socket.socket(fileno=os.dup(number)) as link:
+                if link.family in (socket.AF_INET, socket.AF_INET6):
+                    (host, port, *_), own_host = link.getpeername(), link.getsockname()[0]
+                    if host == own_host and port != spared_port:
+                        link.shutdown(socket.SHUT_RDWR)
 
 
 class _ElasticRank:
     def __init__(
         self, config: RunConfig, options: dict[str, Any], descriptor: int, seed: int, send: Callable[[str, Any], None]
     ) -> None:
-        self._config, self._options, self._descriptor, self._seed, self._send = config, options, descriptor, seed, send
-        self._store: Any = None
+        self._config, self._options, self._seed, self._send = config, options, seed, send
+        with socket.socket(fileno=os.dup(descriptor)) as listener:
+            port = listener.getsockname()[1]
+        # Any rank may become rank 0, and its store must then answer at once.
+        self._own_store = _store(port, _TIMEOUT, is_master=True, master_listen_fd=descriptor)
         self._rows: deque[int] = deque(maxlen=config.interval)
         self.balancer: Balancer | None = None
         self.step = 0
 
     def join(self, generation: int, rank: int, ranks: int, port: int) -> int:
         """Returns the experts that this rank received."""
-        if self._store is None or self._store.port != port:
-            hosting: dict[str, Any] = {"is_master": True, "master_listen_fd": self._descriptor} if rank == 0 else {}
-            self._store = dist.TCPStore(
-                "127.0.0.1", port, timeout=_TIMEOUT, wait_for_workers=False, use_libuv=False, **hosting
-            )
-        dist.init_process_group("gloo", None, _TIMEOUT, ranks, rank, dist.PrefixStore(str(generation), self._store))
+        store = _store(port, _CONNECT_TIMEOUT)  # a new connection, since the last one may have been cut
+        store.set_timeout(_TIMEOUT)
+        # torch names a group by this count, and a start that failed leaves it raised on this rank alone.
+        dist.distributed_c10d._world.group_count = 0  # noqa: SLF001
+        dist.init_process_group("gloo", None, _TIMEOUT, ranks, rank, dist.PrefixStore(str(generation), store))
         before = 0
         if self.balancer is None:
             config, cpu = self._config.for_ranks(ranks), torch.device("cpu")
@@ -51,7 +106,8 @@ class _ElasticRank:
             self._workload = workload
         else:
             before = self.balancer.status()["experts_moved"]
-            self.balancer.resume()
+            if self.balancer.health.paused:
+                self.balancer.resume()
             self.balancer.regroup(None)
         furthest = torch.tensor(self.step)
         dist.all_reduce(furthest, dist.ReduceOp.MAX)
@@ -76,8 +132,11 @@ class _ElasticRank:
                 self._send("answered", {"batch": batch, "texts": workload.texts(batch)})
             yield
 
-    def serve(self, place: dict[str, int], batches: list[int], orders: "queue.SimpleQueue[str]") -> bool:
+    def serve(self, place: dict[str, int], batches: list[int], step: int, afresh: bool, orders: _Orders) -> bool:
         """Until the last step, which returns true, or the next order. A batch that was cut short starts again."""
+        self.step = max(self.step, step)
+        if afresh:
+            self._unload()
         moved: int | None = self.join(**place)
         workload, balancer = self._workload, self.balancer
         assert balancer is not None
@@ -92,20 +151,34 @@ class _ElasticRank:
             if place["rank"] == 0:
                 plans, steps = balancer.status()["plans_committed"], max(workload.expected_steps, self.step)
                 self._send("progress", {"step": self.step, "steps": steps, "plans_committed": plans})
-            if not orders.empty():
+            if orders.pending:
                 return False
         return True
 
+    def _unload(self) -> None:
+        balancer, self.balancer = self.balancer, None
+        if balancer:
+            if balancer.health.paused:
+                balancer.resume()
+            balancer.close()
+            del self._workload
+
     def leave(self) -> None:
         """Hang up, so that the ranks which wait for this one in a pass notice too."""
-        if self.balancer and not self.balancer.health.paused:
-            self.balancer.pause(weights_change=False)
+        # After a regroup that failed nothing moves, and a resume would write the old group's tables.
+        if self.balancer and self.balancer.health.may_serve and not self.balancer.health.paused:
+            with suppress(RuntimeError, EplbError):  # the regroup pauses it too, and raises if it still cannot
+                self.balancer.pause(weights_change=False)
         if dist.is_initialized():
             dist.destroy_process_group()
         gc.collect()
 
     def result(self) -> dict[str, Any]:
         return {**self.balancer.status(), "steps": self.step, "rows": sum(self._rows)} if self.balancer else {}
+
+
+def _store(port: int, timeout: timedelta, **hosting: Any) -> Any:
+    return dist.TCPStore("127.0.0.1", port, timeout=timeout, wait_for_workers=False, use_libuv=False, **hosting)
 
 
 def _warm_up(config: RunConfig) -> None:
@@ -136,16 +209,13 @@ def serve_elastically(
     options = {"scheduler": scheduler, "auth_key": key, "job": run.job, "interval": run.interval}
     rank = _ElasticRank(run, options, descriptor, seed, send)
     _warm_up(run)
-    send("ready", None)
-    began = None
-    while "stop" not in (order := json.loads(orders.get())):
-        if not orders.empty():
-            continue
+    parent, began = _Orders(orders, scheduler), None
+    while order := parent.next_place(lambda: send("ready", None)):
         began = began or time.perf_counter()
         try:
-            if rank.serve(**order, orders=orders):
+            if rank.serve(**order, orders=parent):
                 break
-        except (RuntimeError, EplbError) as error:
+        except (RuntimeError, OSError, EplbError) as error:
             if rank.balancer is None and isinstance(error, InvalidArgumentError | FormatError):
                 raise  # about the model or the prompts, which no other group would mend
             send("stalled", {"generation": order["place"]["generation"], "reason": str(error)})

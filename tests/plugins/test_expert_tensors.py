@@ -120,6 +120,12 @@ def test_a_fused_shared_expert_stays(list_has_shared_row):
     assert not survey.staying
 
 
+def test_a_scale_that_one_slot_has_in_common_with_the_shared_expert_stays():
+    layer = Experts(2, single=torch.ones(1), expanded=parameter(torch.ones(1).expand(2)))
+    layer.listed = lambda: [each[:1] for each in layer.parameters()]
+    assert tensors_of(layer, slots=1, shared=1).survey().staying.keys() == {"single", "expanded"}
+
+
 def test_only_rows_with_memory_of_their_own_move():
     by_slot = random(SLOTS, 1)
     layer = Experts(

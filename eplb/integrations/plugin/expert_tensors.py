@@ -169,9 +169,8 @@ class _Span(NamedTuple):
 def _unexpanded(tensor: torch.Tensor) -> torch.Tensor:
     if 0 not in (strides := tensor.stride()):
         return tensor
-    return tensor.as_strided(
-        [size if stride else 1 for size, stride in zip(tensor.shape, strides, strict=True)], strides
-    )
+    shape = [size if stride else 1 for size, stride in zip(tensor.shape, strides, strict=True)]
+    return tensor.as_strided(shape, strides)
 
 
 class _Survey(NamedTuple):
@@ -265,24 +264,26 @@ class ExpertTensors:
             for index, tensor in enumerate(_tensors(part))
             if not any(each.covers(spans.get(name) or _Span.of(tensor)) for each in taken)
         }
-        return _Survey(
-            moving, frozenset(moving.keys() - engines_own), staying, walk.numbers, failure or walk.fault
-        ), all_named
+        unlisted = frozenset(moving.keys() - engines_own)
+        return _Survey(moving, unlisted, staying, walk.numbers, failure or walk.fault), all_named
 
     def _rows_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """None also for one row that is expanded to all slots."""
+        if not tensor.ndim or (self._rows > 1 and not tensor.stride(0)):
+            return None
         tensor = _unexpanded(tensor)
         if self._rows > 1 and not tensor.is_contiguous():
             # FlashInfer's view of block scales has the slots last, and 32 rows first. Memory tells which is which.
             outermost = max(range(tensor.ndim), key=lambda axis: tensor.stride(axis) * (tensor.shape[axis] > 1))
             tensor = tensor.movedim(outermost, 0) if tensor.shape[outermost] == self._rows else tensor
-        if not tensor.ndim or tensor.shape[0] not in (self.slots, self._rows):
+        if tensor.shape[0] not in (self.slots, self._rows):
             return None
         return tensor if tensor.shape[0] == self.slots else tensor[: self.slots]
 
     def _held_by_slots(self, part: Part) -> Part | None:
         rows = part[: self.slots] if isinstance(part, list) else self._rows_of(part)
-        if rows is None:
+        # Beside one slot and a shared expert, a single row serves both.
+        if rows is None or len(part) == 1 < self._rows:
             return None
         # A few integers for each slot are ids, sizes or addresses. They stay, and so must be the same on all ranks.
         row_size = rows[0].numel() if isinstance(rows, list) else rows.numel() // self.slots

@@ -24,6 +24,7 @@ from eplb.wire import ShiftRequest, WindowReport
 from eplb.worker import Migration, attach
 from eplb.worker._counts import CountWindows, Identity, Reporter
 from eplb.worker._device import Device
+from eplb.worker._migration import Readiness
 from eplb.worker._staging import DEFAULT_STAGING_BYTES
 
 INTERVAL = inspect.signature(attach).parameters["interval"].default
@@ -48,16 +49,22 @@ class Engine:
 class Mover:
     """Copies nothing, and notes how long the busiest rank would take."""
 
-    hosts, bytes_moved = None, 0
+    bytes_moved = 0
 
     def __init__(self, args):
         self.expert_bytes = int(args.expert_mb * 1e6)
         self.capacity = max(DEFAULT_STAGING_BYTES // self.expert_bytes, 1)
         self.transfer_seconds = self.expert_bytes / (args.gb_per_s * 1e9)
-        self.busy_seconds, self.moves = 0.0, 0
+        self.busy_seconds, self.moves, self.hosts = 0.0, 0, [0] * int(args.shape.split("x")[0])
 
     def stage(self, commit):
         self.busy_seconds += np.bincount([move.rank for move in commit.moves]).max() * self.transfer_seconds
+        return Readiness.PACKED
+
+    def exchange(self, commit):
+        pass
+
+    receive = exchange
 
     def apply(self, commit):
         self.moves += len(commit.moves)

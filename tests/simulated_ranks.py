@@ -16,11 +16,12 @@ from simulated_threads import TIMEOUT, Clock, Condition, Thread, poll, sleep
 
 from eplb.core import EplbError, TransferError, contiguous_layout
 from eplb.integrations.plugin import Releases, driver
+from eplb.integrations.plugin._writes import Found
 from eplb.integrations.plugin.driver import Driver, Method, Model, Pass, Role, RuntimeSettings
 from eplb.wire import LayoutUpdate, plan_id
 from eplb.worker import Balancer, Engine, Membership, _balancer, _counts, _daemon, _migration, _slots, _vote_io
 from eplb.worker._counts import Identity
-from eplb.worker._migration import Live, Migration
+from eplb.worker._migration import Live, Migration, Readiness
 from eplb.worker._options import AttachOptions
 from eplb.worker._slots import Slots
 from eplb.worker._vote import children_of, parent_of
@@ -35,8 +36,10 @@ RANK_FAULTS = {
     "doubled step": 0.15,
     "pause apart": 0.3,
     "reload": 0.04,
+    "unannounced write": 0.1,  # into every slot, by the live tables
     "close apart": 0.02,
     "store failure": 0.1,
+    "frozen store": 0.1,  # it answers past every deadline, and may still act on the call
     "failed copy": 0.1,
 }
 
@@ -94,34 +97,50 @@ class Device:
 
 
 class Staging:
-    """Experts come from a host store, which knows of the reloads that it was told of, or from other ranks."""
+    """Experts come from other ranks, or from a host store that knows of the reloads that it was told of."""
 
-    expert_bytes, bytes_moved, pool_bytes, transfer_seconds = 1, 0, 0, 0.0
+    expert_bytes, bytes_moved, pool_bytes, transfer_seconds, store = 1, 0, 0, 0.0, None
 
-    def __init__(self, rank):
-        self.rank, self.world, self.pool, self.stored = rank, rank.world, None, 0
-        self.capacity, self.hosts = self.kind = rank.cluster.capacity, rank.cluster.hosts
+    def __init__(self, rank, *_):
+        self.rank, self.world, self.pool, self.given, self.stored = rank, rank.world, None, {}, 0
+        self.capacity, self.hosts = self.kind = rank.cluster.capacity, (0,) * rank.cluster.size
+        self.from_store = rank.cluster.from_store
+
+    def _held(self, moves):
+        return {move: self.rank.slots[move.layer][move.source] for move in moves if move.sender == self.rank.rank}
 
     def stage(self, commit):
-        self.pool = None
-        self._copy(None if self.hosts else [move.expert + self.stored for move in commit.arriving])
+        self.pool, self.given = None, self._held(commit.moves)
+        if not self.from_store:
+            self._copy(lambda: None)
+            return Readiness.PACKED
+        if any(weights != move.expert + self.stored for move, weights in self.given.items()):
+            self.from_store = False
+            return Readiness.REOPEN
+        self._copy(lambda: [move.expert + self.stored for move in commit.arriving])
+        return Readiness.STAGED
 
     def exchange(self, commit):
-        self.sent = []
-        for move in commit.arriving:
-            held = self.rank.cluster.ranks[move.sender].slots[move.layer]
-            self.sent += [weights for weights in held if weights % EXPERTS == move.expert]
-        if len(self.sent) != len(commit.arriving):
-            self.world.fail("an expert was asked of a rank that lacks it")
+        pass
 
     def receive(self, commit):
-        self._copy(self.sent)
+        # As from shared memory: whatever the sender's outbox holds by now.
+        ranks = self.rank.cluster.ranks
+        self._copy(lambda: [ranks[move.sender].balancer._staging.given.get(move) for move in commit.arriving])
 
-    def _copy(self, weights):
+    def _copy(self, read):
         sleep(self.world.random() * 0.01)
         if self.world.strikes("failed copy"):
             raise TransferError("copy failed")
-        self.pool = weights
+        self.pool = read()
+
+    def mark(self):
+        return None if self.rank.cluster.driven else self.rank.device
+
+    def is_current(self, commit, after):
+        if after:
+            after.synchronize()
+        return self._held(commit.moves) == self.given
 
     def apply(self, commit):
         if self.pool is None:
@@ -131,13 +150,15 @@ class Staging:
         self.rank.tables, self.pool = commit.layout, None
         self.world.counts["commits"] += self.rank.rank == 0
 
-    def refresh(self, layout, weights_changed):
-        self.stored = self.rank.reloaded if weights_changed else self.stored
+    def carry(self, moves, membership):
+        given = membership.gather(self._held(moves))
+        for move in (move for move in moves if move.rank == self.rank.rank):
+            self.rank.slots[move.layer][move.slot] = given[move.sender][move]
 
-    def open(self, *_, **__):
+    def release(self):
         pass
 
-    release = open
+    follow_forward_stream = release
 
 
 class ListSlots(Slots):
@@ -151,6 +172,29 @@ class ListSlots(Slots):
 
     def match_replicas(self, layout):
         pass
+
+    def survey(self):
+        pass
+
+    def reopen(self):
+        with self.membership.jointly("a look"):
+            self.staging.from_store = all(self.membership.gather(self.staging.from_store))
+
+    def fill_store(self, layout):
+        self.staging.stored, self.staging.from_store = self.engine.reloaded, self.engine.cluster.from_store
+
+
+class Writes:
+    def __init__(self, rank):
+        self.rank = rank
+
+    def watch(self):
+        self.before = self.rank.reloaded
+
+    forget = watch
+
+    def look(self):
+        return Found(getattr(self, "before", 0) != self.rank.reloaded)
 
 
 class Group(Membership):
@@ -167,7 +211,7 @@ class Group(Membership):
         return [values[rank] for rank in range(self.size)]
 
     @contextmanager
-    def jointly(self):
+    def jointly(self, purpose, seconds=None):
         self._meetings += 1
         came = self.store.met.setdefault(self._meetings, [])
         came.append(self.rank)
@@ -263,7 +307,7 @@ class Rank(Engine):
 
     def serving_methods(self):
         named = {Role.STEP: "step", Role.UPDATE: "reload", Role.PARTIAL_UPDATE: "write", Role.SLEEP: "pause"}
-        named |= {Role.SHUTDOWN: "close"}
+        named |= {Role.SHUTDOWN: "close", Role.UNKNOWN: "extension"}
         return [
             Method(Role.PASS, self, "run_pass", lambda: Pass(True)),
             *(Method(r, self, n) for r, n in named.items()),
@@ -278,7 +322,7 @@ class Rank(Engine):
     write = load
 
     def attach(self, *_, **__):
-        slots = ListSlots(self, Group(self), self.device, Staging(self), _options(self.world.interval))
+        slots = ListSlots(self, Group(self), self.device, _options(self.world.interval))
         self.balancer = Balancer(slots, Live(self.start_layout), Identity(self.rank, self.cluster.instance, 1, 1))
         self.balancer.daemon.upload_queue = self.world.uploads_of(self)
         return self.balancer
@@ -289,6 +333,13 @@ class Rank(Engine):
     def reload(self):
         self.reloaded += EXPERTS
         self.slots = (self.start_layout[:, self.rank] + self.reloaded).tolist()
+
+    def overwrite(self):
+        self.reloaded += EXPERTS
+        self.slots = (np.array(self.slots) + EXPERTS).tolist()
+
+    def extension(self):
+        self.overwrite()
 
     def pause(self):
         """By hand it may last for some passes. Under the driver it is a sleep, which wipes the tables."""
@@ -309,7 +360,8 @@ class Rank(Engine):
         cluster, world = self.cluster, self.world
         self.passes_run += 1
         if self.tables is None:
-            return world.fail("a pass ran on wiped tables")
+            world.fail("a pass ran on wiped tables")
+            return sleep(0)
         if cluster.served.setdefault(self.passes_run, served := self.tables.tobytes()) != served:
             world.fail("ranks serve different layouts")
         if self.slots != (self.tables[:, self.rank] + self.reloaded).tolist():
@@ -335,7 +387,9 @@ class Rank(Engine):
     def _serve_one(self):
         world, cluster = self.world, self.cluster
         self.run_pass()
-        pauses, reloads = cluster.asked_after(self.passes_run)
+        pauses, reloads, writes = cluster.asked_after(self.passes_run)
+        if writes:
+            (self.extension if world.random() < 0.5 else self.overwrite)()
         if pauses and world.random() < 0.5:
             pauses = self.pause()
         if not world.strikes("missed step"):
@@ -375,13 +429,12 @@ class Cluster:
     def __init__(self, world, size, instance=1):
         pick = world.pick
         self.world, self.size, self.instance = world, size, instance
-        self.hosts = pick((None, None, None, (0,) * size))
-        self.capacity, self.fan_out = pick((2, 8) if self.hosts else (1, 2, 8)), pick((1, 2, 4))
+        self.from_store, self.capacity, self.fan_out = pick((True, False)), pick((1, 2, 8)), pick((1, 2, 4))
         self.driven, self.counts_passes = pick(((True, True), (False, True), (False, False)))
         self.latency = pick((0.0005, 0.005, 0.03))
         self.run_ahead = pick((0, 0, 1, 2))  # passes that a host may queue before the others have started them
         self.served, self.asked, self.gathered, self.met, self.started_by_all, self.verdict = {}, {}, {}, {}, 0, b""
-        self.raised = self.stopped = False
+        self.raised, self.stopped, self.thaws_at = False, False, 0.0
         self.progress, self.gathering = Condition(), Condition()
         self.ranks = [Rank(self, index) for index in range(size)]
         for rank in self.ranks:
@@ -391,16 +444,24 @@ class Cluster:
             Thread(rank.serve, rank).start()
 
     def asked_after(self, number):
-        """Whether the ranks pause after this pass, and whether they reload."""
+        """Whether the ranks pause after this pass, and whether they reload, and whether their slots are written."""
         if number not in self.asked:
-            self.asked[number] = self.world.strikes("pause apart"), self.driven and self.world.strikes("reload")
+            strikes = self.world.strikes
+            self.asked[number] = strikes("pause apart"), self.driven and strikes("reload"), strikes("unannounced write")
         return self.asked[number]
 
+    def _freeze(self):
+        if self.world.strikes("frozen store"):
+            self.thaws_at = self.world.now + 3 * TIMEOUT * self.world.random()
+        sleep(max(self.thaws_at - self.world.now, 0))
+
     def check(self, keys):
+        self._freeze()
         if self.world.strikes("store failure"):
             raise RuntimeError("no store")
 
     def compare_set(self, key, expected, desired):
+        self._freeze()
         fails = self.world.strikes("store failure")
         if self.verdict == expected and not (fails and self.world.random() < 0.5):
             self.verdict = desired
@@ -420,7 +481,7 @@ LAYOUTS = {size: _layouts(size) for size in (2, 3, 4)}
 class World(Clock):
     """One schedule. In place of a scheduler, some other layout is sent after every third pass."""
 
-    faults, passes_with_faults, intervals = RANK_FAULTS, 8, (8, 64, 64, 64)
+    faults, passes_with_faults, intervals = RANK_FAULTS, 14, (8, 64, 64, 64)
 
     def __init__(self, seed, counts=None, only=None):
         super().__init__(seed, counts)
@@ -472,10 +533,27 @@ class World(Clock):
         self.counts["recoveries"] += not cluster.raised
 
 
+def within(seconds, call):
+    outcome, answered = [], Condition()
+
+    def run():
+        try:
+            outcome.append(call())
+        except RuntimeError as error:
+            outcome.append(error)
+        answered.notify_all()
+
+    Thread(run).start()
+    answered.wait(seconds)
+    if not outcome or isinstance(outcome[0], RuntimeError):
+        raise RuntimeError("no answer from the store")
+    return outcome[0]
+
+
 @contextmanager
 def simulated():
     """Within the block, the runtime's threads, clock and sockets are the simulation's."""
-    digests, settings, missed = {}, RuntimeSettings(scheduler="nowhere:1"), Balancer._missed
+    digests, settings, missed = {}, RuntimeSettings(scheduler="nowhere:1", timeout=TIMEOUT), Balancer._missed
 
     def remembered_id(version, layout):
         key = version, layout.shape, layout.tobytes()
@@ -490,19 +568,20 @@ def simulated():
         patch.multiple(_balancer, threading=threads, queue=threads, time=threads),
         patch.multiple(_daemon, threading=threads),
         patch.multiple(_counts, time=SimpleNamespace(perf_counter=float)),
-        patch.multiple(_vote_io, threading=threads, time=threads, Tree=Tree),
+        patch.multiple(_vote_io, threading=threads, time=threads, Tree=Tree, within=within),
         patch.multiple(
             "eplb.worker._vote",
             parent_of=lambda rank, _: parent_of(rank, fan_out()),
             children_of=lambda rank, size, _: children_of(rank, size, fan_out()),
         ),
-        patch.multiple(driver, attach=Rank.attach, Membership=lambda *_: None),
+        patch.multiple(driver, attach=Rank.attach, Membership=lambda *_: None, Writes=Writes),
         patch.multiple(RuntimeSettings, from_environment=lambda: settings, check_key_and_files=lambda *_: None),
         patch.multiple(Releases, warning=""),
         patch.multiple(Balancer, _missed=counting),
         # These are pure, have tests of their own, and would take most of the time.
         patch.multiple(_migration, plan_id=remembered_id, check_target=lambda layout, *_: layout),
-        patch.multiple(_slots, Migration=QuickMigration),
+        patch.multiple(_balancer, Migration=QuickMigration),
+        patch.multiple(_slots, Staging=Staging),
     ]
     with ExitStack() as stack:
         for each in patches:

@@ -9,6 +9,7 @@ import enum
 import sys
 import threading
 import time
+from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace as Plain
 
@@ -21,6 +22,7 @@ from eplb.worker import Balancer
 
 LAYERS, EXPERTS, RANKS, SLOTS = 2, 6, 2, 4
 START = np.tile(np.arange(RANKS * SLOTS) % EXPERTS, (LAYERS, 1)).reshape(LAYERS, RANKS, SLOTS)
+WIDTH, _ROUTED = 8, "vllm.model_executor.layers.fused_moe.routed_experts"
 _here = threading.local()
 
 
@@ -58,6 +60,8 @@ class Cluster:
     def wrong_passes(self):
         wrong = []
         for number, notes in enumerate(zip(*self.passes, strict=False)):
+            if None in notes:
+                continue
             held = np.concatenate([weights for _, weights, _ in notes], axis=1)
             for routes, _, scales in notes:
                 expected = scales[:, None, None] * np.arange(1, EXPERTS + 1)[:, None]
@@ -65,6 +69,33 @@ class Cluster:
                 if not ((reached | (routes < 0)).all() and (routes[..., 0] >= 0).all()):
                     wrong.append(number)
         return wrong
+
+
+class Experts(torch.nn.Module):
+    """One layer's slots, under the names that vLLM and SGLang use."""
+
+    num_local_experts, num_fused_shared_experts = SLOTS, 0
+
+    def __init__(self, layer_id, first_order):
+        super().__init__()
+        self.layer_id, self._first_order = layer_id, first_order.tolist()
+        self.w = torch.nn.Parameter(torch.zeros(SLOTS, WIDTH), requires_grad=False)
+        self.w.weight_loader = partial(sys.modules[_ROUTED].RoutedExperts.weight_loader, self)
+
+    experts = property(lambda self: self)
+
+    def get_expert_weights(self):
+        return [self.w.data]
+
+    get_moe_weights = get_expert_weights
+
+    def load_weights(self, scale):
+        self.w.data[:] = scale * (torch.tensor(self._first_order)[:, None] + 1)
+
+
+def weight_loader(layer, expert, value):
+    for slot in np.flatnonzero(np.equal(layer._first_order, expert)):
+        layer.w.data[slot] = value
 
 
 class Model(torch.nn.Module):
@@ -75,7 +106,14 @@ class Model(torch.nn.Module):
     def __init__(self, rank):
         super().__init__()
         self.start, self.number, self.scales = rank.start_layout, rank.number, np.ones(LAYERS)
-        self.weights = torch.zeros(LAYERS, SLOTS, 1)
+        self.layers = torch.nn.ModuleList(Experts(2 * i + 1, self.start[i, self.number]) for i in range(LAYERS))
+
+    @property
+    def weights(self):
+        return [layer.w.data for layer in self.layers]
+
+    def read_weights(self):
+        return torch.stack(self.weights)[..., 0].numpy()
 
     def load_weights(self, scales):
         for layer, scale in scales.items():
@@ -83,7 +121,7 @@ class Model(torch.nn.Module):
                 raise OSError("the checkpoint is cut short")
             for slot, expert in enumerate(self.start[layer, self.number]):
                 if expert not in self.start[layer, : self.number]:
-                    self.weights[layer, slot] = scale * (expert + 1)
+                    self.weights[layer][slot] = scale * (expert + 1)
             self.scales[layer] = scale
 
 
@@ -95,7 +133,7 @@ class Rank:
         self.start_layout, self.settings = start_layout, settings
         self.coordinator = Plain(rank_in_group=self.number, world_size=RANKS, cpu_group=group, device_group=group)
         self.held = torch.tensor(start_layout).flatten(1)
-        self.balancer = None
+        self.balancer, self.manager = None, Plain(weight_loader=weight_loader)
         _here.rank = self
 
     def configured(self, **defaults):
@@ -108,7 +146,7 @@ class Rank:
     def compute(self):
         cluster = self.cluster
         own, other = cluster.passes[self.number], cluster.passes[1 - self.number]
-        own.append((np.array(self.routes()), self.model.weights[..., 0].numpy().copy(), self.model.scales.copy()))
+        own.append((np.array(self.routes()), self.model.read_weights(), self.model.scales.copy()))
         wait_until(lambda: len(other) >= len(own) - cluster.ahead or cluster.ended)
 
     def end_pass(self, step, stall):
@@ -152,7 +190,7 @@ class _VllmLike(Rank):
         def sleep(level=1):
             self.wipe_tables()
             if level == 2:
-                self.model.weights.zero_()
+                [each.zero_() for each in self.model.weights]
 
         harmless = "compile_or_warm_up_model start_weight_update finish_weight_update shutdown"
         methods = dict.fromkeys(harmless.split(), nothing) | {"sleep": sleep, "get_model": lambda: self.model}
@@ -180,9 +218,9 @@ class Vllm(_VllmLike):
         )
         self.state = Plain(should_record_tensor=torch.tensor(True))
         self.state.step = lambda is_dummy=False, is_profile=False, log_stats=False: 1 / 0
-        self.runner = Plain(eplb_state=self.state, _dummy_run=self._dummy_run)
+        self.runner = Plain(eplb_state=self.state, _dummy_run=self._dummy_run, reload_weights=nothing)
         others = "start_draft_weight_update reset_weights save_sharded_state save_tensorized_model discard"
-        others += " compute_weight_checksums checkpoint_prepare get_draft_model"
+        others += " checkpoint_prepare get_draft_model"
         self.make_worker(
             "vllm.v1.worker.gpu_worker",
             **dict.fromkeys(others.split(), nothing),
@@ -192,6 +230,8 @@ class Vllm(_VllmLike):
             execute_model=lambda scheduler_output: self.compute(),
             execute_dummy_batch=lambda: self.runner._dummy_run(1),
             reload_weights=lambda scales: self.model.load_weights(scales),
+            compute_weight_checksums=lambda: self.model.read_weights(),
+            extension=lambda write: write(),
         )
         self.worker.load_model()
         self.worker.compile_or_warm_up_model()
@@ -204,9 +244,13 @@ class Vllm(_VllmLike):
 
     def build(self):
         model = Model(self)
-        layer = Plain(moe_config=Plain(is_sequence_parallel=False), do_naive_dispatch_combine=True, router=None)
-        model.moe_layers = self.settings.get("moe_layers", [layer] * LAYERS)
-        model.expert_weights = [[weights] for weights in model.weights]
+        for layer in model.layers:
+            if self.settings.get("mega_moe"):  # it has no router, and no configuration of its own
+                layer.__class__ = type("DeepGemmMegaMoE", (Experts,), {})
+            else:
+                layer.router, layer.do_naive_dispatch_combine = None, True
+                layer.moe_config = Plain(is_sequence_parallel=False)
+        model.moe_layers = self.settings.get("moe_layers", list(model.layers))
         return model
 
     def _dummy_run(self, tokens):
@@ -229,6 +273,12 @@ class Vllm(_VllmLike):
 
     def reload(self, scales):
         self.cluster.request(self.worker.reload_weights, scales)
+
+    def read(self):
+        return self.worker.compute_weight_checksums()
+
+    def call_unknown(self, action):
+        return self.worker.extension(action)
 
 
 class Ascend(_VllmLike):
@@ -326,10 +376,10 @@ class Sglang(Rank):
         self.parallel.moe_ep_rank, self.parallel.moe_ep_group = self.number, self.coordinator
         others = "update_weights_from_ipc end_weight_update begin_weight_update update_weights_from_tensor"
         others += " update_weights_from_distributed check_weights save_sharded_model save_remote_model"
-        self.manager = Plain(**dict.fromkeys([*others.split(), "release_host_resources"], nothing))
+        vars(self.manager).update(dict.fromkeys([*others.split(), "release_host_resources"], nothing))
         self.manager.update_weights_from_disk = lambda scales: self.model.load_weights(scales)
         self.manager.send_weights_to_remote_instance = self.manager.get_weights_by_name = self.read_weights
-        self.manager.release_memory_occupation = self._release_memory
+        self.manager.release_memory_occupation, self.manager.__call__ = self._release_memory, lambda request: request()
         self.runner = sys.modules["sglang.srt.model_executor.model_runner"].ModelRunner()
         vars(self.runner).update(is_draft_worker=False, model_config=None, forward=self._forward)
         self.runner.eplb_manager = Plain(on_forward_pass_end=lambda: 1 / 0)
@@ -344,7 +394,7 @@ class Sglang(Rank):
         return model
 
     def read_weights(self):
-        return self.model.weights[..., 0].numpy().copy()
+        return self.model.read_weights()
 
     def _initialize(self):
         self.load(sys.modules["sglang.srt.model_loader.loader"]._initialize_model())
@@ -354,11 +404,11 @@ class Sglang(Rank):
         self.compute()
         self.end_pass(forward_batch.step and self.runner.eplb_manager.on_forward_pass_end, forward_batch.stall)
 
-    def _release_memory(self, level):
+    def _release_memory(self, request):
         for table in (self.metadata.logical_to_rank_dispatch_physical_map, self.metadata._mega_gate_maps["static"]):
             table[list(self.rows)] = 5
-        if level == 2:
-            self.model.weights.zero_()
+        if "weights" in request.tags:
+            [each.zero_() for each in self.model.weights]
 
     def routes(self):
         table = self.metadata._mega_gate_maps["static"] if self.settings.get("mega_gate") else None
@@ -374,7 +424,13 @@ class Sglang(Rank):
         self.cluster.request(self.manager.update_weights_from_disk, scales)
 
     def sleep(self, level):
-        self.manager.release_memory_occupation(level)
+        self.manager.release_memory_occupation(Plain(tags=["kv_cache", "weights"][:level]))
+
+    def read(self):
+        return self.manager.get_weights_by_name()
+
+    def call_unknown(self, action):
+        return self.manager.__call__(action)
 
     def shut_down(self):
         self.manager.release_host_resources()
@@ -410,6 +466,7 @@ def _modules():
         "vllm.distributed.parallel_state": groups | {"get_tp_group": lambda: alone, "get_node_count": lambda: 1},
         "vllm.model_executor.layers.fused_moe.router.base_router": {"eplb_map_to_physical_and_record": their_routing},
         "vllm.model_executor.model_loader.base_loader": {"initialize_model": lambda: _here.rank.build()},
+        _ROUTED: {"RoutedExperts": _OfThisRank()},
         "vllm.model_executor.models.interfaces": {
             "get_mixture_of_experts_model": lambda model: model if model.moe_layers else None
         },
@@ -432,7 +489,8 @@ def _modules():
             "should_use_flashinfer_cutlass_moe_fp4_allgather": lambda: _here.rank.settings.get("fp4_allgather"),
             "get_moe_runner_backend": lambda: Plain(value=_here.rank.settings.get("kernel", "triton")),
         },
-        "sglang.srt.managers.scheduler": {"Scheduler": _OfThisRank()},
+        "sglang.srt.managers.io_struct": {"GetWeightsByNameReqOutput": Plain},
+        "sglang.srt.managers.scheduler": {"Scheduler": _OfThisRank(), "TypeBasedDispatcher": _OfThisRank()},
         "sglang.srt.managers.scheduler_components.weight_updater": {"SchedulerWeightUpdaterManager": _OfThisRank()},
         "sglang.srt.model_executor.model_runner": {
             "ModelRunner": type("ModelRunner", (), {"initialize": lambda _: _here.rank._initialize()})

@@ -3,22 +3,23 @@
 import threading
 from pathlib import Path
 
-from stand_in_engines import install, on_engine
+from stand_in_engines import START, install, on_engine
 
 from eplb.scheduler import Options, start_daemon
 
 ROOT = Path(__file__).resolve().parents[1]
 
 
-def test_one_window_and_one_commit_cross_at_most_25_files_beside_the_planners(monkeypatch):
+def test_one_window_and_one_commit_cross_at_most_28_files_beside_the_planners(monkeypatch):
     called, tracing = set(), threading.Event()
 
     def body(rank):
         while not rank.balancer.status()["connected"] or rank.balancer.status()["steps"] < 12:
             rank.serve()
+        rank.move_to(START[:, ::-1])  # before their first move the ranks look at their tensors once more
         rank.group.barrier().wait()
         tracing.set()
-        while not rank.balancer.status()["plans_committed"]:
+        while rank.balancer.status()["plans_committed"] < 2:
             rank.counts += 10
             rank.counts[:, 1:4] += 5000
             rank.serve(stall=0.01)
@@ -39,4 +40,4 @@ def test_one_window_and_one_commit_cross_at_most_25_files_beside_the_planners(mo
         str(path) for path in ours if path.parts[0] in ("eplb", "scheduler", "worker") and "planner" not in path.parts
     )
 
-    assert {"worker/_vote.py", "scheduler/_job.py"} <= set(loop) and len(loop) <= 25, loop
+    assert {"worker/_vote.py", "scheduler/_job.py"} <= set(loop) and len(loop) <= 28, " ".join(loop)

@@ -7,14 +7,15 @@ from ._balancer import Balancer
 from ._daemon import TASK_DISPATCHER
 from ._device import BACKENDS, Device, device_api, resolve_device
 from ._engine import Engine, Weights
-from ._fingerprint import fingerprints
-from ._host_store import HostStore, find_hosts, lack_of_room, nameless_file
+from ._health import Doubt, Health
+from ._host_store import HostStore
 from ._link import connect_to_schedule_manager
 from ._membership import Membership, rank_and_size
+from ._memory import find_hosts, lack_of_room, nameless_file
 from ._migration import Migration
-from ._options import MoveOptions
-from ._rows import RowFormat, copy_bytes
-from ._staging import SOURCES, make_staging, start_exchange
+from ._options import SOURCES, MoveOptions
+from ._rows import RowFormat, as_bits, copy_bytes, fingerprints
+from ._staging import Staging, start_exchange
 from .native import DynamicDispatcher, ExpertLoadCollector, ExpertParallelLayer, parse_module, start_layout
 
 # Public. The other names above are for eplb's own packages.

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from torch import nn
 
 from eplb.core import InvalidArgumentError, check_choice, check_layout
-from eplb.wire import MODES, parse_address, plan_id, resolve_key
+from eplb.wire import MODES, check_model_size, parse_address, plan_id, resolve_key
 
 from ._balancer import Balancer
 from ._counts import Identity
@@ -24,7 +24,6 @@ from ._migration import Live, check_target
 from ._options import AttachOptions, MoveOptions
 from ._regroup import check_can_regroup, gather_survivors, refill
 from ._slots import Slots, widths_of
-from ._staging import make_staging
 from .native import NativeEngine, parse_module
 
 
@@ -43,6 +42,7 @@ def _check_engine(engine: Engine, ranks: int) -> tuple[np.ndarray, torch.device]
     """Returns the engine's layout and device."""
     check_choice("mode", engine.mode, MODES)
     layout = check_layout(engine.start_layout, engine.num_experts, allow_twice=True, allow_empty=True).copy()
+    check_model_size(layout.shape, engine.num_experts)
     if layout.shape[1] != ranks:
         raise InvalidArgumentError(
             f"the engine's layout has {layout.shape[1]} ranks, but the group has {ranks}. "
@@ -80,7 +80,7 @@ def attach(
     group: Any = None,
     interval: int = 64,
     vote_every: int = 32,
-    source: str = "host",
+    source: str = "auto",
     staging_bytes: int | None = None,
     checksum: bool = False,
     self_test: Callable[[], object] | None = None,
@@ -100,19 +100,20 @@ def attach(
                    and EPLB_TLS_CA. A scheduler that is not up yet is waited for in the background.
     interval       steps per report
     vote_every     steps between two comparisons of the ranks' step counts; at most `interval`
-    source         "host": a copy of all experts that a host's ranks share; "peer": the ranks that hold them
+    source         "auto": experts come from the slots that hold them, and each host keeps a copy to survive a lost
+                   rank if that fits; "peer": the same with no copy; "host": they come from the copy
     staging_bytes  device memory for experts on their way in; 256 MiB at most by default
     checksum       verify moved bytes before each commit
     self_test      a function that runs the model on fixed input; experts are shuffled once and outputs compared
     nodes, groups  the nodes that the ranks are on, and the router's expert groups, for the planner
     timeout        seconds after which a wait for another rank is given up
     layout         `[layers, ranks, slots]` to move to before this call returns
-    replicas       if two copies of an expert differ: "refuse", "warn" (the default for a module), or "fill" from
-                   the first holder
-    transfer_group with source="peer": a device group of the same ranks, made for this alone. Experts then go from
-                   device to device between two passes, not through host memory
+    replicas       if two copies of an expert differ: "refuse" (the default), or "fill" from the first holder
+    transfer_group a device group of the same ranks. Experts then go from device to device between two passes, not
+                   through host memory
     """
-    membership = Membership(group, MoveOptions.read({"timeout": timeout}).timeout)
+    timeout = MoveOptions.read({"timeout": timeout}).timeout
+    membership = Membership(group, max(timeout, model.start_timeout if isinstance(model, Engine) else 0))
     job, tls_ca = job_and_tls(job, tls_ca)
     given: dict[str, Any] = {
         "scheduler": scheduler or os.environ.get("EPLB_SCHEDULER"),
@@ -127,7 +128,7 @@ def attach(
     def inspect() -> tuple[Slots, np.ndarray, np.ndarray | None]:
         engine = _engine_of(model, membership)
         live, place = _check_engine(engine, membership.size)
-        options = AttachOptions.read(given | {"replicas": replicas or engine.replica_rule})
+        options = AttachOptions.read(given | {"replicas": replicas or "refuse", "timeout": timeout})
         if self_test is not None and not callable(self_test):
             raise InvalidArgumentError(f"self_test is {self_test!r}; expected a function that runs the model once.")
         # A newcomer takes the number of nodes from the others.
@@ -139,9 +140,7 @@ def attach(
         if options.scheduler:  # before the weights are copied, which can take minutes
             parse_address(options.scheduler)
             resolve_key(auth_key)
-        device = Device(place)
-        staging = make_staging(source, engine, device, options.staging_bytes, options.checksum, transfer_group)
-        slots = Slots(engine, membership, device, staging, options)
+        slots = Slots(engine, membership, Device(place), options, transfer_group)
         if joining:
             check_can_regroup(engine)
         return slots, live, None if layout is None or joining else slots.check_layout(layout)
@@ -158,9 +157,13 @@ def attach(
         live = slots.make_movable(live)
         if self_test is not None:
             slots.self_test(live, self_test)
-        start = Live(live if wanted is None else slots.migrate(live, wanted))
-        slots.staging.bytes_moved = 0
+        if wanted is not None and slots.health.may_move:
+            slots.write_tables(live := slots.migrate(live, wanted))
+        slots.fill_store(live)
+        start = Live(live)
         identity = Identity(membership.rank, membership.gather(secrets.randbits(62))[0], nodes, groups, 0, member)
+        slots.groups = [identity.instance]
+    membership.timeout = timeout
     balancer = Balancer(slots, start, identity)
     slots.engine.on_attach(balancer)
     return balancer

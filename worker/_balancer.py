@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,15 @@ from ._counts import CountWindows, Identity, Reporter
 from ._daemon import BlockEnded, DaemonThread, Signal
 from ._health import Doubt
 from ._link import Link
-from ._migration import Live
+from ._migration import Live, Migration, Move
 from ._regroup import regroup
-from ._slots import SlotCopy, Slots, without_twins
+from ._slots import Slots, widths_of, without_twins
 from ._vote_io import Voter
 
 log = logging.getLogger("eplb.worker")
+
+# Serving stands still while a rank waits for one that has begun the next pass, and a read can be asked for again.
+_READ_SECONDS = 5.0
 
 
 class Balancer:
@@ -34,7 +38,8 @@ class Balancer:
         self._ranks_per_node = slots.membership.size // identity.nodes if identity.nodes > 1 else 0
         # A device that runs behind its host makes ranks differ by a few steps for a moment.
         self._lag_allowed = max(4, slots.options.interval // 2)
-        self._twins: list[SlotCopy] = []  # to be made at the end of a reload
+        self._twins: list[Move] = []  # to be made at the end of a reload
+        self._awaits_calls_until = 0.0
         self.inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self.daemon = DaemonThread(self.health)
         self._join_group(live, identity)
@@ -45,7 +50,9 @@ class Balancer:
         """Make all that belongs to one group of ranks. They call it together."""
         slots, options = self._slots, self._slots.options
         slots.wait_for_device()
-        migration = slots.new_migration(live.layout, lambda: self.inbox.put(Signal.WAKE), self.health)
+        engine, wake = slots.engine, partial(self.inbox.put, Signal.WAKE)
+        place = live.layout, engine.num_experts, identity.rank
+        migration = Migration(*place, self._staging, wake, widths_of(engine), slots.reopen, self.health)
         migration.live = live
         windows = CountWindows(slots.engine, slots.device, options.interval)
         with ExitStack() as undo:
@@ -63,8 +70,12 @@ class Balancer:
         self._identity, self._migration, self._windows, self._link = identity, migration, windows, link
         self._steps, self._first_pass = 0, slots.engine.passes()
         self._reporter = Reporter(windows, slots.engine, slots.staging, identity)
-        self.daemon.work_for(migration, self._reporter, self._voter.refresh)
+        self.daemon.work_for(migration, self._reporter, self._voter.refresh, self._check_store)
         self.daemon.upload_queue = link or self.daemon.upload_queue
+
+    def _check_store(self, layout: np.ndarray) -> None:
+        if self._staging.store:
+            self._slots.check_store(layout)
 
     def _connect(self, identity: Identity, undo: ExitStack) -> Link | None:
         options = self._slots.options
@@ -82,6 +93,7 @@ class Balancer:
             instance=identity.instance,
             epoch=identity.epoch,
             reconnected=lambda: self.inbox.put(Signal.RECONNECTED),
+            waits=not identity.epoch,  # ranks that were serving must not depend on the scheduler
         )
         undo.callback(link.close)
         return link
@@ -125,6 +137,8 @@ class Balancer:
                 check_choice("phase", phase, PHASES)
             # Before the vote, since an engine may count by slot, and a commit gives the slots other experts.
             self._count(count, phase)
+            if self._migration.awaits_calls and time.monotonic() > self._awaits_calls_until:
+                self._migration.awaits_calls = False
             if voter.most_steps - self._steps > self._lag_allowed:
                 self._catch_up(voter.most_steps)
         try:
@@ -187,6 +201,24 @@ class Balancer:
     def layout(self) -> np.ndarray:
         return self._migration.live.layout
 
+    @property
+    def moves(self) -> int:
+        """The experts that plans have moved, on all ranks together."""
+        return self._migration.live.moves
+
+    def note_call(self) -> None:
+        """In a pause: the engine runs a call that may write, and that the other ranks may get after another pass."""
+        self._migration.calls += 1
+
+    def await_calls(self, seconds: float) -> None:
+        """In a pause: move nothing until all ranks have noted as many calls, or `seconds` are over."""
+        self._awaits_calls_until = max(self._awaits_calls_until, time.monotonic() + seconds)
+        self._migration.awaits_calls = True
+
+    def look_again(self) -> None:
+        """In a pause: have the ranks look at their experts' tensors together before the next move."""
+        self._migration.must_reopen = True
+
     def propose(self, layout: np.ndarray) -> None:
         """Move to `layout` in the background, if all ranks propose it between the same two passes."""
         self.inbox.put(LayoutUpdate(layout, self._migration.live.version))
@@ -232,21 +264,24 @@ class Balancer:
         try:
             if layout is not None:
                 health.begin_reload()
-                health.unknown_slots[:], self._twins = False, []
+                health.unknown_slots[:], self._twins, self._migration.away = False, [], None
             if not np.array_equal(held, live.layout):
                 health.doubt(Doubt.LAYOUT, "it resumed with another layout, which the other ranks did not confirm")
                 self._migration.adopt(held, live.version + 1)
+                self.daemon.show_layout()
             # A sleep may have dropped the contents of every buffer.
             with health.doubt_on_error(Doubt.LAYOUT, "its tables could not be written after a pause"):
                 slots.write_tables(held)
             self._windows.forget()
-            self._staging.refresh(held, False)
+            self._staging.follow_forward_stream()
             if health.reloading:
                 incomplete = "a reload did not complete on all ranks, so nothing moves until one does"
                 with health.doubt_on_error(Doubt.WEIGHTS, incomplete):
                     slots.wait_for_device()
-                    with slots.membership.jointly():
+                    with slots.membership.jointly("the end of a reload"):
                         self._take_up_weights(reload_failed)
+            if (away := self._migration.away) is not None:
+                self._migration.propose(self._migration.live.version, away, counts=False)
         finally:
             self._leave_pause()
 
@@ -258,6 +293,8 @@ class Balancer:
         if len(set(digests)) > 1 or any(unknown):
             health.doubt(Doubt.LAYOUT, "the ranks resumed with different layouts")
             raise InvalidArgumentError(f"{health.reason}. Give all of them the one that their slots hold.")
+        slots.reloads, self._migration.calls = slots.reloads + 1, 0
+        slots.survey()
         slots.copy(self._twins)
         self._twins = []
         health.confirm(Doubt.LAYOUT)
@@ -269,8 +306,9 @@ class Balancer:
         # Also if a rank has stopped balancing: it still serves from its spare slots.
         slots.match_replicas(live.layout)
         if any(closed):
-            return health.doubt(Doubt.WEIGHTS, f"rank {closed.index(True)} has closed, and let go of its host store")
-        self._staging.refresh(live.layout, True)
+            self._staging.release()
+            return health.doubt(Doubt.WEIGHTS, f"rank {closed.index(True)} has closed")
+        slots.fill_store(live.layout)
         return health.confirm(Doubt.WEIGHTS)
 
     @contextmanager
@@ -302,33 +340,41 @@ class Balancer:
         self.daemon.show_health()
         self.inbox.put(Signal.WAKE)
 
-    def prepare_reload(self, layout: np.ndarray) -> None:
-        """In a pause, on all ranks: fill the slots exactly as `layout` says, for a loader that expects it.
+    def prepare_reload(self, layout: np.ndarray, *, only_reads: bool = False) -> None:
+        """In a pause, on all ranks: fill the slots exactly as `layout` says, for a loader or a saver that expects it.
 
-        `layout` may have an expert twice on a rank. `resume()` then gives the second slot another expert again.
+        `layout` may have an expert twice on a rank. `resume()` then gives the second slot another expert again. After
+        it the ranks return to their present layout in the background, which does not count as a plan.
         """
         self._need_pause()
-        slots, health, live, membership = self._slots, self.health, self._migration.live, self._slots.membership
+        slots, health, migration, membership = self._slots, self.health, self._migration, self._slots.membership
+        live = migration.live
+        if only_reads and np.array_equal(layout, live.layout):
+            return
         wanted, twins = without_twins(layout, slots.engine.num_experts)
         moves = not np.array_equal(wanted, live.layout)
 
         def check() -> None:
             obstacle = health.reason or ("the balancer is closed" if health.closed else "")
-            if obstacle and moves:
-                raise TransferError(f"the experts cannot be moved: {obstacle}.")
+            if obstacle and (moves or twins):
+                raise TransferError(f"the experts cannot return to their first order: {obstacle}.")
 
         slots.wait_for_device()
-        with membership.jointly():
-            membership.together(check)
+        with membership.jointly("a read" if only_reads else "a reload", _READ_SECONDS if only_reads else None):
             membership.check_same({"their layouts": [plan_id(0, each) for each in (live.layout, layout)]})
-            if moves and any(membership.gather(self._migration.unlinked)):
-                self._staging.open(live.layout, membership, keep=True)
+            if moves:
+                slots.survey()
+            membership.together(check)
             with health.doubt_on_error(Doubt.LAYOUT, "its experts were rearranged only in part", writes_slots=True):
-                reached = slots.migrate(live.layout, wanted) if moves else wanted
+                reached = slots.migrate(live.layout, wanted)
                 membership.together(lambda: slots.reorder(reached, layout))
                 slots.write_tables(wanted)  # loaders and savers may look at them
-        self._migration.adopt(wanted, live.version + moves)
-        health.begin_reload()
+        migration.adopt(wanted, live.version + moves)
+        if moves:
+            migration.away = live.layout if migration.away is None else migration.away
+            self.daemon.show_layout()
+        if twins or not only_reads:
+            health.begin_reload()
         if twins:
             self._twins = twins
             health.doubt(Doubt.LAYOUT, "a reload did not complete on all ranks, and left slots with other experts")
@@ -345,15 +391,16 @@ class Balancer:
         try:
             health.doubt(Doubt.LAYOUT, "a regroup did not complete")
             self._voter.close()
-            for twin in (each for each in self._twins if each.target[0] == membership.rank):
-                health.unknown_slots[twin.layer, twin.target[1]] = True
+            for twin in (each for each in self._twins if each.rank == membership.rank):
+                health.unknown_slots[twin.layer, twin.slot] = True
             self._twins = []
             joined = regroup(slots, self._migration.live, self._identity, group, self._ranks_per_node)
             self._leave_group()
             self._join_group(*joined)
             health.unknown_slots[:] = False  # not before the new layout is the live one
-            for doubt in Doubt:
-                health.confirm(doubt)
+            slots.groups = slots.groups[-1:]
+            health.confirm(Doubt.LAYOUT)
+            health.confirm(Doubt.WEIGHTS)
         except BaseException:
             slots.membership = membership
             raise

@@ -39,8 +39,11 @@ class DaemonThread:
         # Held while the thread uses the device, so that holding it keeps the thread still.
         self.gate = threading.Lock()
 
-    def work_for(self, migration: Migration, reporter: Reporter, staged: Callable[[], None]) -> None:
-        """`staged` is called whenever the migration may have changed."""
+    def work_for(
+        self, migration: Migration, reporter: Reporter, staged: Callable[[], None], idle: Callable[[Any], None]
+    ) -> None:
+        """`staged` is called when the migration may have changed, and `idle` with the layout if nothing is staged."""
+        self._idle = idle
         self._migration, self._reporter, self._rank = migration, reporter, reporter.identity.rank
         self._staged, self._skipped, self._health.rank = staged, 0, self._rank
 
@@ -66,6 +69,10 @@ class DaemonThread:
         if health.failed:
             self._upload(Fault(self._rank, health.stopped))
 
+    def show_layout(self) -> None:
+        """After a reload, since an idle engine has no next window in which the scheduler would see it."""
+        self._upload(self._reporter.without_counts(self._migration.live))
+
     def _attempt(self, what: str, action: Callable[[], None]) -> None:
         try:
             action()
@@ -80,6 +87,8 @@ class DaemonThread:
                     self._migration.forget_limited_plan()
             case BlockEnded(block, live, full):
                 self._report((self._reporter.after_block if full else self._reporter.so_far)(block, live), live)
+                if full and not self._migration.staged:
+                    self._idle(self._migration.live.layout)
             case ShiftRequest():
                 self._report(self._reporter.on_request(instruction), self._migration.live)
             case LayoutUpdate():

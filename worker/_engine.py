@@ -1,6 +1,6 @@
 """All that the runtime knows of an engine."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -25,10 +25,13 @@ class Engine(Protocol):
     dispatch: str = "even"  # how it shares an expert's tokens between replicas: "even", "split" or "nearest"
     can_drain: bool = False  # whether `prepare` takes -1 for a slot that must get no tokens
     wake_cost: float = 0.0  # the time that a slot with any tokens costs, in tokens; the same on all ranks
-    replica_rule: str = "refuse"  # the default of `attach`'s `replicas`
+    # For eplb's own engines:
+    start_timeout: float = 0.0  # how long the ranks wait for each other in `attach`, if that is above `timeout`
+    serves_on: bool = False  # a host copy that does not fit is done without, even if it was asked for
+    pauses_for_writes: bool = False  # nothing that writes a slot is queued on the forward stream outside a pause
 
     def weights(self, layer: int) -> Weights:
-        """Every tensor that belongs to this rank's experts of `layer`. Asked again before each move."""
+        """Every tensor that belongs to this rank's experts of `layer`. Asked again before each move and commit."""
 
     def take_counts(self, into: torch.Tensor | None) -> None:
         """Forward thread, with no host sync: give up the tokens counted since the last call.
@@ -71,6 +74,14 @@ class Engine(Protocol):
     def agree_on_dispatch(self, membership: Any) -> None:
         """For eplb's own engines. All ranks call it together, at `attach` and after `regroup`."""
         return None
+
+    def obstacle(self, membership: Any) -> str:
+        """For eplb's own engines. Why a move would change answers, or "". All ranks ask, and get one answer."""
+        return ""
+
+    def unlisted(self) -> Collection[str]:
+        """For eplb's own engines. The tensors of `weights` that are only presumed to belong to an expert."""
+        return ()
 
     def on_attach(self, balancer: Any) -> None:
         """For eplb's own engines."""

@@ -13,9 +13,13 @@ from eplb.wire import MAX_TEXT
 log = logging.getLogger("eplb.worker")
 
 
-class Doubt(enum.Enum):
+class Doubt(enum.IntEnum):
+    """The gravest first."""
+
     LAYOUT = enum.auto()  # the slots, the tables or the other ranks may show another layout, so no pass may run
-    WEIGHTS = enum.auto()  # a copy of an expert may be older than its slot, so nothing may move
+    REPLICAS = enum.auto()  # answers would depend on the replica, so no pass may run
+    WEIGHTS = enum.auto()  # some ranks may have newer weights than others, so nothing may move
+    TENSORS = enum.auto()  # a move would leave a part of an expert behind, so nothing may move
 
 
 class Health:
@@ -26,6 +30,7 @@ class Health:
         self._doubts: dict[Doubt, str] = {}
         self._problem = self._news = ""
         self.unknown_slots = np.zeros(shape, bool)  # [layers, slots] that may not hold what the layout says
+        self.stale_fill = 0  # the last fill of the host store that any rank has found its slots to differ from
         self.paused = self.reloading = False  # the second: in a pause in which the weights may change
         self.stopped = ""  # why this rank will not balance again
         self.failed = False  # it stopped because of a fault
@@ -33,7 +38,7 @@ class Health:
 
     @property
     def may_serve(self) -> bool:
-        return Doubt.LAYOUT not in self._doubts
+        return Doubt.LAYOUT not in self._doubts and Doubt.REPLICAS not in self._doubts
 
     @property
     def may_move(self) -> bool:
@@ -42,7 +47,7 @@ class Health:
     @property
     def reason(self) -> str:
         """The gravest doubt, or nothing."""
-        return self._doubts.get(Doubt.LAYOUT) or self._doubts.get(Doubt.WEIGHTS, "")
+        return next(filter(None, map(self._doubts.get, Doubt)), "")
 
     @property
     def last_error(self) -> str:

@@ -1,174 +1,134 @@
-"""Every expert, once per host, in memory that the host's ranks share."""
+"""A copy of every expert on each host, to survive a lost rank.
 
-import ctypes
-import mmap
-import os
-import secrets
+It is never taken on trust. Each rank remembers the experts' digests as of the last fill, and a row is used only if
+both it and the live slots still have them.
+"""
+
+import logging
+import time
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
-import psutil
 import torch
-
-from eplb.core import TransferError
 
 from ._device import Device
 from ._engine import Engine, Weights
 from ._membership import Membership
-from ._rows import RowFormat
+from ._memory import NoRoomError, SharedBytes, find_hosts, lack_of_room
+from ._rows import RowFormat, digest_of
 
-_CLOSE_ON_EXEC = 1
-_CGROUPS, _OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-# For cgroup v2 and v1: the folder, the limit, the usage, and the usage that is only page cache.
-_CGROUP_FILES = (
-    ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
-    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
-)
+log = logging.getLogger("eplb.worker")
+
+_PROGRESS_SECONDS = 5.0
 
 
-def machine_name() -> str:
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    except OSError:
-        return secrets.token_hex(8)
+def slot_digests(engine: Engine, form: RowFormat, layer: int, held: np.ndarray) -> np.ndarray:
+    """Of each slot of `layer` that holds an expert by `held`, and -1 for the others. Host sync."""
+    weights, slots, digests = engine.weights(layer), np.flatnonzero(held >= 0).tolist(), np.full(len(held), -1)
+    if form.fits(weights):
+        digests[slots] = [digest_of(parts) for parts in form.fingerprints(weights, slots)]
+    return digests
 
 
-def host_name() -> str:
-    """The same for processes that share a machine, a container and a user, and so can open each other's memory."""
-    try:
-        return f"{machine_name()}/{os.readlink('/proc/self/ns/pid')}/{os.readlink('/proc/self/ns/net')}/{os.getuid()}"
-    except OSError:
-        return secrets.token_hex(8)
+def gather_digests(engine: Engine, formats: Sequence[RowFormat], layout: np.ndarray, group: Membership) -> np.ndarray:
+    """`slot_digests` of all ranks, in the shape of `layout`."""
 
+    def own() -> list[list[int]]:
+        held = layout[:, group.rank]
+        return [slot_digests(engine, form, layer, held[layer]).tolist() for layer, form in enumerate(formats)]
 
-def _cgroup_room() -> float:
-    """What the tightest cgroup around this process has left. Page cache counts as free, since it gives way."""
-    own = {"": Path(), "memory": Path()}
-    with suppress(OSError, ValueError):
-        for line in _OWN_CGROUP.read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            own |= dict.fromkeys(controllers.split(","), Path(path.lstrip("/")))
-    room = float("inf")
-    for controller, limit, usage, cache in _CGROUP_FILES:
-        for level in (own[controller], *own[controller].parents):
-            folder = _CGROUPS / controller / level
-            with suppress(OSError, ValueError):  # no such cgroup, or a limit of "max"
-                free = int((folder / limit).read_text()) - int((folder / usage).read_text())
-                stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                room = min(room, free + sum(int(stat.get(name, 0)) for name in cache))
-    return room
-
-
-def lack_of_room(size: int, group: Membership) -> str:
-    """What stands against this rank's taking `size` bytes while the others take theirs, or "".
-
-    All ranks call it together, before any has touched its memory.
-    """
-    machine, host = machine_name(), host_name()
-    claims = group.gather([machine, host, size])
-    for where, needed, free in (
-        ("container", sum(claim[2] for claim in claims if claim[1] == host), _cgroup_room()),
-        ("machine", sum(claim[2] for claim in claims if claim[0] == machine), psutil.virtual_memory().available),
-    ):
-        if needed > free:
-            return f"needs {needed / 1e9:.1f} GB of memory in this {where}, but {free / 1e9:.1f} GB is free"
-    return ""
-
-
-def find_hosts(group: Membership) -> list[int]:
-    """For each rank, the first rank on its host."""
-    names = group.gather(host_name())
-    return [names.index(name) for name in names]
-
-
-def nameless_file(label: bytes) -> int:
-    """The descriptor of a file in memory."""
-    # Through libc, because conda's builds of Python have no os.memfd_create.
-    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(label, _CLOSE_ON_EXEC)
-    if descriptor < 0:
-        raise TransferError(f"cannot make a file in memory for {label.decode()}: {os.strerror(ctypes.get_errno())}.")
-    return descriptor
-
-
-def shared_bytes(size: int, group: Membership, hosts: Sequence[int]) -> torch.Tensor:
-    """`size` bytes that a host's ranks share. The memory has no name, so no crash can leave it behind."""
-    first = hosts[group.rank]
-    opened: list[int] = []
-    lack = lack_of_room(size if group.rank == first else 0, group)
-
-    def create() -> str:
-        if group.rank != first:
-            return ""
-        if lack:
-            raise TransferError(f'the host store {lack}. Use source="peer", which keeps no host copy.')
-        if hosts.count(first) == 1:
-            return ""
-        opened.append(nameless_file(b"eplb-store"))
-        os.ftruncate(opened[0], size)
-        return f"/proc/{os.getpid()}/fd/{opened[0]}"
-
-    def map_memory() -> mmap.mmap:
-        if not path:
-            return mmap.mmap(-1, size)
-        try:
-            opened.append(os.open(path, os.O_RDWR))
-            return mmap.mmap(opened[-1], size)
-        except OSError as error:
-            raise TransferError(f'cannot map the host store of rank {first}: {error}. Use source="peer".') from error
-
-    try:
-        path = group.gather(group.together(create))[first]
-        memory = group.together(map_memory)
-        with suppress(OSError):
-            memory.madvise(mmap.MADV_DONTDUMP)  # a core dump would otherwise hold the whole model
-        return torch.frombuffer(memory, dtype=torch.uint8)
-    finally:
-        for descriptor in opened:
-            os.close(descriptor)
+    return np.stack(group.gather(group.together(own)), axis=1)
 
 
 class HostStore:
     """Filled from the ranks' slots, so it holds the weights as they are served, repacked or not."""
 
-    def __init__(self, formats: Sequence[RowFormat], experts: int, group: Membership, hosts: Sequence[int]) -> None:
-        self._formats, self._group, self._hosts = formats, group, hosts
-        sizes = [experts * form.size for form in formats]
+    def __init__(
+        self,
+        formats: Sequence[RowFormat],
+        experts: int,
+        group: Membership,
+        kept: "HostStore | None" = None,
+        share: float = 1.0,
+    ) -> None:
+        """All ranks make it together. A host that has `kept` a store goes on with that, so a join loses nothing."""
+        self._formats, self._group, self._hosts = formats, group, find_hosts(group)
+        sizes, host = [experts * form.size for form in formats], self._hosts[group.rank]
+        self.size = sum(sizes)
+        brought = group.gather(kept is not None)
+        is_new = not any(has for has, other in zip(brought, self._hosts, strict=True) if other == host)
+        lack = lack_of_room(is_new * -(-self.size // self._hosts.count(host)), group, share)
+        if lack := max(group.gather(lack)):
+            raise NoRoomError(f"a host copy of the experts {lack}")
+        self.memory: SharedBytes = SharedBytes(
+            b"eplb-store", self.size, group, self._hosts, kept.memory if kept else None
+        )
         # For each layer, `[experts, bytes]`.
-        self.rows = [part.view(experts, -1) for part in shared_bytes(sum(sizes), group, hosts).split(sizes)]
+        self.rows = [part.view(experts, -1) for part in self.memory.data.split(sizes)]
+        self.fills: int = kept.fills if kept else 0  # numbers the digests
+        known = group.gather(kept.digests.tolist() if kept and group.rank == self.memory.keeper else None)
+        self.digests: np.ndarray = np.array(known[self.memory.keeper] or np.full((len(formats), experts), -1))
 
-    def regroup(self, group: Membership, hosts: Sequence[int]) -> None:
-        """Go on with ranks that all had a part in this store or in another host's."""
-        self._group, self._hosts = group, hosts
+    def matches(self, layout: np.ndarray, digests: np.ndarray) -> bool:
+        """Whether the slots that `layout` fills still hold what was stored. `digests` has its shape."""
+        stored = np.take_along_axis(self.digests, layout.reshape(len(layout), -1), 1).reshape(layout.shape)
+        return bool(((stored == digests) & (digests >= 0))[layout >= 0].all())
 
-    def fill(self, engine: Engine, layout: np.ndarray, device: Device, checksum: bool) -> None:
-        """Copy every expert in. All ranks call it together."""
-        for layer, held in enumerate(layout):
-            self._group.together(lambda: self._write_own(layer, held, engine.weights(layer), device, checksum))  # noqa: B023
-            self._send_to_other_hosts(layer, held, engine.num_experts)
-        self._group.gather(None)
+    def fill(self, engine: Engine, layout: np.ndarray, device: Device) -> None:
+        """Copy in every expert that has changed. All ranks call it together."""
+        group, live = self._group, np.full_like(self.digests, -1)
+        places = np.nonzero(layout >= 0)
+        live[places[0], layout[places]] = gather_digests(engine, self._formats, layout, group)[places]
+        changed = live != self.digests
+        self.digests = np.where(changed, -1, live)  # until the fill is whole
+        told = group.gather(np.packbits(changed).tobytes() if group.rank == self._hosts[group.rank] else None)
+        wanted = {
+            host: np.unpackbits(np.frombuffer(told[host], np.uint8), count=live.size).reshape(live.shape)
+            for host in sorted(set(self._hosts))
+        }
+        began = logged = time.monotonic()
+        for layer in np.flatnonzero(np.any(list(wanted.values()), axis=(0, 2))).tolist():
+            self._fill_layer(engine, layer, layout[layer], {host: each[layer] for host, each in wanted.items()}, device)
+            if not group.rank and (now := time.monotonic()) > logged + _PROGRESS_SECONDS:
+                logged = now
+                log.info("filling the host copy: layer %d of %d, after %.0f s", layer + 1, len(live), now - began)
+        group.gather(None)
+        self.digests, self.fills = live, self.fills + 1
 
-    def _write_own(self, layer: int, layout: np.ndarray, weights: Weights, device: Device, checksum: bool) -> None:
-        rank, form = self._group.rank, self._formats[layer]
-        form.check(weights)
-        earlier = {-1} | {e for other in range(rank) if self._hosts[other] == self._hosts[rank] for e in layout[other]}
-        own = [(slot, expert) for slot, expert in enumerate(layout[rank].tolist()) if expert not in earlier]
-        with device.side(after=device.mark()):
-            for slot, expert in own:
-                form.pack(weights, slot, self.rows[layer][expert])
-        device.finish()
-        for _, expert in own if checksum else []:
-            row = self.rows[layer][expert]
-            form.seal(row).copy_(form.checksum(row, expert))
+    def _fill_layer(
+        self, engine: Engine, layer: int, layout: np.ndarray, wanted: dict[int, np.ndarray], device: Device
+    ) -> None:
+        rank, hosts, rows = self._group.rank, self._hosts, self.rows[layer]
+        # For each expert, the rank that writes it on each host that holds it.
+        writers: list[dict[int, int]] = [{} for _ in rows]
+        for holder, slot in np.argwhere(layout >= 0).tolist():
+            writers[layout[holder, slot]].setdefault(hosts[holder], holder)
 
-    def _send_to_other_hosts(self, layer: int, layout: np.ndarray, experts: int) -> None:
-        rank, firsts = self._group.rank, sorted(set(self._hosts))
-        # One order on all ranks, so these blocking calls cannot wait on each other in a circle.
-        for expert in range(experts if len(firsts) > 1 else 0):
-            holders = np.nonzero(layout == expert)[0].tolist()
-            for first in sorted(set(firsts) - {self._hosts[holder] for holder in holders}):
-                if rank == holders[0]:
-                    self._group.gloo.send([self.rows[layer][expert]], first, 0).wait()
-                elif rank == first:
-                    self._group.gloo.recv([self.rows[layer][expert]], holders[0], 0).wait()
+        def write_own() -> None:
+            weights = engine.weights(layer)
+            with device.side(after=device.mark()):
+                for slot, expert in enumerate(layout[rank].tolist()):
+                    if expert >= 0 and wanted[hosts[rank]][expert] and writers[expert][hosts[rank]] == rank:
+                        self._formats[layer].pack(weights, slot, rows[expert])
+            device.finish()
+
+        self._group.together(write_own)
+        # All at once, and to each of a host's ranks in turn, which also spreads the memory over its NUMA nodes.
+        transfers = []
+        for host, experts in wanted.items():
+            members = [member for member, other in enumerate(hosts) if other == host]
+            for turn, expert in enumerate(
+                each for each in np.flatnonzero(experts).tolist() if host not in writers[each]
+            ):
+                senders = list(writers[expert].values())
+                sender, receiver = senders[host % len(senders)], members[(turn + layer) % len(members)]
+                if rank == sender:
+                    transfers.append(self._group.gloo.send([rows[expert]], receiver, 0))
+                elif rank == receiver:
+                    transfers.append(self._group.gloo.recv([rows[expert]], sender, 0))
+        self._group.wait_for(transfers)
+
+    def is_intact(self, weights: Weights, layer: int, expert: int, row: torch.Tensor) -> bool:
+        """Whether `row`, a copy of the expert's on the device, is what was stored."""
+        found = self._formats[layer].row_fingerprints(weights, row)
+        return bool(digest_of(found) == self.digests[layer, expert])

@@ -19,7 +19,8 @@ _LAST_RETRY_SECONDS = 2.0
 class Link:
     """Uploads the newest report, and calls `deliver` from its own thread with each instruction.
 
-    A wrong key or a refusal at the start raises SchedulerError. Any later failure is logged and retried for ever.
+    If it `waits` for its first connection, a wrong key or a refusal raises SchedulerError. Any other failure is
+    logged and retried for ever.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class Link:
         instance: int = 0,
         epoch: int = 0,
         reconnected: Callable[[], None] = lambda: None,
+        waits: bool = True,
     ) -> None:
         self._manager = ScheduleManager(address, auth_key, job=job, tls_ca=tls_ca)
         self._rank, self._deliver = rank, deliver
@@ -46,7 +48,8 @@ class Link:
         self._unsent: dict[type, Report | Fault] = {}
         self.last_error = ""
         try:
-            self._connect()
+            if waits:
+                self._connect()
         except UnreachableError as error:
             self._complain(f"{error} Serving goes on without balancing until it answers.")
         except SchedulerError as error:

@@ -1,8 +1,10 @@
 """Who the ranks are, and how they reach each other beside the engine's own communication."""
 
 import itertools
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -15,6 +17,8 @@ from eplb.core import EplbError, InvalidArgumentError, TransferError
 
 _Result = TypeVar("_Result")
 _MET, _ABANDONED = b"met", b"abandoned"
+_SHORT = 248  # bytes of a value that the first round of a gather carries
+_GRACE_SECONDS = 1.0  # so that a wait with a timeout of its own can say why it failed
 
 
 def rank_and_size(group: Any) -> tuple[int, int]:
@@ -36,13 +40,30 @@ def _store_of(group: Any) -> Any:
     return dist.distributed_c10d._get_process_group_store(group)  # noqa: SLF001  torch 2.6
 
 
+def within(seconds: float, call: Callable[[], _Result]) -> _Result:
+    """Use the store with a deadline. Its own calls wait for ever on a host that is frozen or cut off."""
+    outcome: Future[_Result] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="eplb-store", daemon=True).start()
+    if not wait([outcome], seconds).done:
+        raise RuntimeError(f"the group's store did not answer within {seconds:g} s")
+    return outcome.result()
+
+
 def _meet(store: Any, size: int, timeout: float, first: int = 0) -> int:
     """The number of a meeting that all members came to.
 
     The store numbers the meetings and holds each one's outcome, written once. So a rank that came in vain, or not
     at all, is in step with the others at the next one.
     """
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
+    deadline = began + timeout
     for meeting in itertools.count(first):
         outcome = f"{meeting}/outcome"
         if store.check([outcome]):
@@ -50,7 +71,7 @@ def _meet(store: Any, size: int, timeout: float, first: int = 0) -> int:
         if store.add(f"{meeting}/arrivals", 1) == size:
             store.compare_set(outcome, b"", _MET)
         while not store.check([outcome]) and time.monotonic() < deadline:
-            time.sleep(0.002)
+            time.sleep(min(0.002, 0.0001 + (time.monotonic() - began) / 8))
         if store.compare_set(outcome, b"", _ABANDONED) == _MET:
             return meeting
         if time.monotonic() >= deadline:
@@ -71,7 +92,7 @@ class Membership:
         self._meeting, self._broken, self._breaks_mended = -1, False, 0
         shared = dist.PrefixStore("eplb", _store_of(group))
         try:
-            first = _meet(shared, self.size, timeout)
+            first = within(timeout + _GRACE_SECONDS, lambda: _meet(shared, self.size, timeout))
             self.store = dist.PrefixStore(str(first), shared)
             self.gloo = self.new_gloo("meetings")
         except RuntimeError as error:
@@ -82,48 +103,61 @@ class Membership:
     def new_gloo(self, name: str) -> Any:
         """Another gloo group of these ranks, for traffic that must not queue behind the first's."""
         store = dist.PrefixStore(f"{name}/{self._meeting}", self.store)
-        return dist.ProcessGroupGloo(store, self.rank, self.size, timedelta(seconds=self.timeout))
+        place = self.rank, self.size, timedelta(seconds=self.timeout)
+        return within(self.timeout + _GRACE_SECONDS, lambda: dist.ProcessGroupGloo(store, *place))
 
     @contextmanager
-    def jointly(self) -> Iterator[None]:
-        """A block that all ranks enter together, later than `attach`. If one stays away, the others raise.
+    def jointly(self, purpose: str, seconds: float | None = None) -> Iterator[None]:
+        """A block that all ranks enter together, later than `attach`. If one is `seconds` late, the others raise.
 
         They meet in the store first, since a gloo group does not survive a wait in vain. One that broke is made anew.
         """
-        try:
+        patience = min(seconds or self.timeout, self.timeout)
+
+        def meet() -> tuple[int, int]:
             if self._broken:
                 self.store.add("breaks", 1)
-            self._meeting = _meet(dist.PrefixStore("again", self.store), self.size, self.timeout, self._meeting + 1)
+            meeting = _meet(dist.PrefixStore("again", self.store), self.size, patience, self._meeting + 1)
+            return meeting, self.store.add("breaks", 0)
+
+        try:
+            self._meeting, breaks = within(patience + _GRACE_SECONDS, meet)
             self._broken = True  # until the block has ended well
-            if (breaks := self.store.add("breaks", 0)) != self._breaks_mended:
+            if breaks != self._breaks_mended:
                 self.gloo, self._breaks_mended = self.new_gloo("meetings"), breaks
         except RuntimeError as error:
             raise TransferError(
                 f"rank {self.rank} waited in vain for the others: {error}. Every rank must make the same call, "
                 "between the same two forward passes."
             ) from error
+        self.check_same({"what they came for": purpose})
         yield
         self._broken = False
 
-    def gather(self, value: Any) -> list[Any]:
-        """Every rank's plain data, by rank."""
-        packed = msgpack.packb(value)
+    def wait_for(self, transfers: Sequence[Any]) -> None:
+        """Of `gloo`."""
         try:
-            length, largest = torch.tensor([len(packed)], device="cpu"), dist.AllreduceOptions()
-            largest.reduceOp = dist.ReduceOp(dist.ReduceOp.MAX)
-            self.gloo.allreduce([length], largest).wait()
-            longest = int(length)
-            mine = torch.frombuffer(bytearray(packed.ljust(longest, b"\0")), dtype=torch.uint8)
-            parts = [torch.empty_like(mine) for _ in range(self.size)]
-            self.gloo.allgather([parts], [mine]).wait()
+            for transfer in transfers:
+                transfer.wait(timedelta(seconds=self.timeout))
         except RuntimeError as error:
             raise TransferError(
                 f"rank {self.rank} waited in vain for the others: {error}. Every rank must make the same call."
             ) from error
-        readers = [msgpack.Unpacker(max_buffer_size=0) for _ in parts]
-        for reader, part in zip(readers, parts, strict=True):
-            reader.feed(part.numpy())
-        return [reader.unpack() for reader in readers]
+
+    def _gather_bytes(self, data: bytes, size: int) -> list[bytes]:
+        mine = torch.frombuffer(bytearray(data[:size].ljust(size, b"\0")), dtype=torch.uint8)
+        parts, options = [torch.empty_like(mine) for _ in range(self.size)], dist.distributed_c10d.AllgatherOptions()
+        options.timeout = timedelta(seconds=self.timeout)
+        self.wait_for([self.gloo.allgather([parts], [mine], options)])
+        return [part.numpy().tobytes() for part in parts]
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's plain data, by rank."""
+        packed = msgpack.packb(value)
+        heads = self._gather_bytes(len(packed).to_bytes(8, "little") + packed, 8 + _SHORT)
+        lengths = [int.from_bytes(head[:8], "little") for head in heads]
+        parts = [head[8:] for head in heads] if max(lengths) <= _SHORT else self._gather_bytes(packed, max(lengths))
+        return [msgpack.unpackb(part[:length]) for part, length in zip(parts, lengths, strict=True)]
 
     def together(self, action: Callable[[], _Result]) -> _Result:
         """Run `action` and wait for the other ranks. If it fails on any, it fails on all, so that none hangs."""

@@ -1,16 +1,18 @@
 """One rank's way from a plan to a committed layout. No torch and no I/O.
 
 A plan is cut into commits that fit the staging pool, each a valid layout. Every rank gets the same cut.
-The daemon thread calls `propose` and `advance`; the forward thread calls `freeze`, then `settle` or `thaw`.
+The daemon thread calls `propose` and `advance`; the forward thread calls `ask_for_check` and `freeze`, then
+`settle` or `thaw`.
 Whoever holds the pool's lock owns the staged commit, and neither thread ever waits for it.
 """
 
 import enum
 import logging
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -31,7 +33,8 @@ class Move(NamedTuple):
     rank: int
     slot: int
     expert: int  # -1 empties the slot, which takes no copy
-    sender: int  # -1 when experts come from the host store
+    sender: int = -1
+    source: int = -1  # the sender's slot, or -1 for its host store
 
 
 def check_target(
@@ -53,11 +56,16 @@ def check_target(
     return checked
 
 
+def most_sent(capacity: int) -> int:
+    """A chain of moves that brings each rank one expert can take two from one of them."""
+    return max(capacity, 2)
+
+
 class _Budget:
     """What each rank receives and sends in one commit."""
 
-    def __init__(self, ranks: int, capacity: int, hosts: Sequence[int] | None) -> None:
-        self._capacity, self._hosts = capacity, hosts
+    def __init__(self, ranks: int, capacity: int, hosts: Sequence[int]) -> None:
+        self._capacity, self._most_sent, self._hosts = capacity, most_sent(capacity), hosts
         self._received, self._sent = [0] * ranks, [0] * ranks
         self.moves: list[Move] = []
 
@@ -65,15 +73,17 @@ class _Budget:
         """Add all the changes `(rank, slot, expert)`, or none if they do not fit."""
         received, sent, moves = self._received.copy(), self._sent.copy(), []
         for rank, slot, expert in changes:
-            sender = -1
-            if expert >= 0 and (hosts := self._hosts):
-                holders = np.nonzero(live == expert)[0].tolist()
-                sender = min((sent[h] >= self._capacity, hosts[h] != hosts[rank], sent[h], h) for h in holders)[-1]
+            sender = source = -1
+            if expert >= 0:
+                holders, here = np.argwhere(live == expert).tolist(), self._hosts[rank]
+                *_, sender, source = min(
+                    (sent[h] >= self._most_sent, self._hosts[h] != here, sent[h], h, s) for h, s in holders
+                )
                 sent[sender] += 1
-            received[rank] += expert >= 0
-            moves.append(Move(layer, rank, slot, expert, sender))
-        if max(*received, *sent) > self._capacity:
-            return False
+                received[rank] += 1
+                if received[rank] > self._capacity or sent[sender] > self._most_sent:
+                    return False
+            moves.append(Move(layer, rank, slot, expert, sender, source))
         self._received, self._sent = received, sent
         self.moves += moves
         return True
@@ -99,11 +109,27 @@ def _chains(live: np.ndarray, target: np.ndarray) -> Iterator[list[tuple[int, in
         yield chain
 
 
-def next_moves(live: np.ndarray, target: np.ndarray, capacity: int, hosts: Sequence[int] | None = None) -> list[Move]:
+def in_batches(moves: Sequence[Move], capacity: int) -> list[list[Move]]:
+    """Cut moves that overwrite none of their sources into few lots that fit the pool."""
+    batches: list[list[Move]] = []
+    turns: Counter[tuple[int, int, bool]] = Counter()
+    earliest: Counter[tuple[int, bool]] = Counter()  # the first batch in which a rank can still receive, or send
+    for move in moves:
+        ends = (move.rank, False), (move.sender, True)
+        index = max(earliest[end] for end in ends)
+        batches += [[]] if index == len(batches) else []
+        batches[index].append(move)
+        for end in ends:
+            turns[(index, *end)] += 1
+            earliest[end] = index + (turns[(index, *end)] == capacity)
+    return batches
+
+
+def next_moves(live: np.ndarray, target: np.ndarray, capacity: int, hosts: Sequence[int]) -> list[Move]:
     """The next commit towards `target`; none once every rank holds its experts of it.
 
-    No rank receives more than `capacity` experts. With `hosts`, the host of each rank, experts come from other
-    ranks: from the same host if possible, and no rank sends more than `capacity`, which must then be 2 or more.
+    No rank receives more than `capacity` experts, or sends more than `most_sent`. `hosts` is the host of each rank:
+    an expert comes from the same one if possible.
     """
     budget = _Budget(live.shape[1], capacity, hosts)
     for layer in np.flatnonzero((np.sort(live) != np.sort(target)).any((1, 2))).tolist():
@@ -122,7 +148,7 @@ def next_moves(live: np.ndarray, target: np.ndarray, capacity: int, hosts: Seque
 
 class Readiness(enum.IntEnum):
     EMPTY = 0
-    UNLINKED = 1  # an exchange failed, so the ranks must connect again before the next
+    REOPEN = 1  # a link, the tensors or the host store are not as the ranks last agreed
     PACKED = 2  # what other ranks need is ready to send
     STAGED = 3  # what this rank needs is in the pool
     RECEIVING = 4  # between the last two; never offered
@@ -135,33 +161,50 @@ class Live(NamedTuple):
     version: int = 0
     last_plan: int = 0
     plans_committed: int = 0
-    experts_moved: int = 0
+    experts_moved: int = 0  # to this rank
+    moves: int = 0  # on all ranks
 
 
 class _Target(NamedTuple):
     id: int
     layout: np.ndarray
     experts_per_step: float
+    counts: bool
 
 
 @dataclass(frozen=True)
 class Commit:
     id: int
     plan: int
-    before: np.ndarray
     layout: np.ndarray
     moves: list[Move]
     arriving: list[Move]  # on this rank, in the order of the pool's rows
     completes_plan: bool
+    counts: bool  # false for the moves around a reload, which are no plan's
+
+
+@dataclass
+class Check:
+    """The forward thread's question, whether a staged commit still is what the slots hold."""
+
+    commit: Commit | None
+    after: Any  # an event
+    passed: bool | None = None
 
 
 class Mover(Protocol):
     capacity: int
     expert_bytes: int
-    hosts: Sequence[int] | None  # of each rank, when experts come from other ranks
+    hosts: Sequence[int]  # of each rank
 
-    def stage(self, commit: Commit) -> None:
-        """Daemon thread: fill the pool from the store, or pack what other ranks need."""
+    def stage(self, commit: Commit) -> Readiness:
+        """Daemon thread: pack what other ranks need, or fill the pool from the host store."""
+
+    def mark(self) -> Any:
+        """Forward thread: an event after whatever may write a slot."""
+
+    def is_current(self, commit: Commit, after: Any) -> bool:
+        """Daemon thread, while the forward thread waits: whether the slots still hold what was taken from them."""
 
     def exchange(self, commit: Commit) -> None:
         """Forward thread, at the same step on all ranks: start the sends and receives."""
@@ -182,14 +225,14 @@ class Migration:
         mover: Mover,
         wake: Callable[[], None] = lambda: None,
         widths: Sequence[int] | None = None,
-        reconnect: Callable[[np.ndarray], None] = lambda layout: None,
+        reopen: Callable[[], None] = lambda: None,
         health: Health | None = None,
     ) -> None:
         """`wake` asks the daemon thread to call `advance`. With `widths`, each layer's slots, slots may be empty.
 
-        `reconnect` makes the links for the exchange anew; all ranks call it at one step.
+        `reopen` mends whatever made a rank offer REOPEN; all ranks call it at one step.
         """
-        self.live, self._widths, self._health = Live(layout), widths, health or Health()
+        self.live, self._widths, self.health = Live(layout), widths, health or Health()
         self._experts, self._rank, self._mover, self._wake = experts, rank, mover, wake
         self._pool_lock = threading.Lock()
         self._target: _Target | None = None
@@ -198,7 +241,12 @@ class Migration:
         self._frozen = False
         self._waited = 0.0
         self._last_commit = (0, 0)  # its step, and the experts that it brought to this rank
-        self._reconnect, self.unlinked = reconnect, False
+        self._reopen, self.must_reopen = reopen, False
+        self._check: Check | None = None
+        self._overtaken = False  # the staged commit, by a write
+        self.away: np.ndarray | None = None  # the layout that a reload has left, until the ranks are back
+        self.calls = 0  # that may have written, since the ranks last met
+        self.awaits_calls = False  # while it is set, this rank agrees only with ranks that have had as many
 
     @property
     def staged(self) -> bool:
@@ -210,9 +258,11 @@ class Migration:
 
     def pending_since(self, live: Live) -> int:
         target = self._target
-        return 0 if target is None or target.id == live.last_plan or self._health.stopped else target.id
+        return 0 if target is None or target.id == live.last_plan or self.health.stopped else target.id
 
-    def propose(self, base_version: int, layout: np.ndarray, max_bytes_per_step: float = 0) -> None:
+    def propose(
+        self, base_version: int, layout: np.ndarray, max_bytes_per_step: float = 0, counts: bool = True
+    ) -> None:
         """Move towards `layout` from now on, unless it is a repeat or was planned from an older version."""
         live = self.live
         if base_version != live.version and np.shape(layout) != live.layout.shape:
@@ -227,10 +277,12 @@ class Migration:
             log.info("rank %d skips a plan for version %s at version %d", self._rank, base_version, live.version)
         else:
             self._waited = 0
-            self._target = _Target(proposed, layout, max_bytes_per_step / self._mover.expert_bytes or np.inf)
+            self._target = _Target(proposed, layout, max_bytes_per_step / self._mover.expert_bytes or np.inf, counts)
 
     def advance(self) -> None:
         """Do the next piece of staging. After an error the plan is dropped and the live layout stays."""
+        if (check := self._check) and check.passed is None:
+            self._answer(check)
         # Taken only for real work, since a meeting that finds the lock held is lost. A thaw wakes this thread again.
         if not self._has_work() or not self._pool_lock.acquire(blocking=False):
             return
@@ -242,40 +294,49 @@ class Migration:
         finally:
             self._pool_lock.release()
 
+    def ask_for_check(self) -> Check:
+        self._check = Check(self._commit, self._mover.mark())
+        self._wake()
+        return self._check
+
+    def _answer(self, check: Check) -> None:
+        commit, passed = check.commit, False
+        try:
+            if commit and commit is self._commit and self._readiness is Readiness.STAGED:
+                passed = self._mover.is_current(commit, check.after)
+        finally:
+            self._overtaken, check.passed = not passed, passed
+
     def _has_work(self) -> bool:
         if (commit := self._commit) is None:
             return bool(self.pending_plan)
         return (
             self._readiness is Readiness.RECEIVING
             or commit.plan != self.pending_plan
+            or self._overtaken
             or self._waited >= MOST_STEPS_STAGED
         )
 
-    def _receive(self, commit: Commit) -> None:
-        self.unlinked = True  # and stays so after an error: a wait that timed out has broken the group
-        self._mover.receive(commit)
-        self.unlinked = False
-
     def _advance(self) -> None:
         if self._commit and self._readiness is Readiness.RECEIVING:
-            self._receive(self._commit)
+            self._mover.receive(self._commit)
             self._readiness = Readiness.STAGED
-        if self._commit and self._commit.plan != self.pending_plan:
+        if self._commit and (self._commit.plan != self.pending_plan or self._overtaken):
             self._commit, self._readiness = None, Readiness.EMPTY
+        self._overtaken = False
         if self._commit and self._waited >= MOST_STEPS_STAGED:
             raise TransferError(f"a plan was dropped after {MOST_STEPS_STAGED} steps: another rank never had it ready.")
         if self._commit is None and self._target and self.pending_plan:
             commit = self._next_commit(self._target)
             if commit.moves:
-                self._mover.stage(commit)
-                packed = Readiness.UNLINKED if self.unlinked else Readiness.PACKED
-                self._readiness, self._commit = packed if self._mover.hosts else Readiness.STAGED, commit
+                self._readiness = Readiness.REOPEN if self.must_reopen else self._mover.stage(commit)
+                self._commit = commit
             else:
                 self._target = None
 
     def _next_commit(self, target: _Target) -> Commit:
         mover, live = self._mover, self.live
-        capacity = int(min(mover.capacity, max(target.experts_per_step, 2 if mover.hosts else 1)))
+        capacity = int(min(mover.capacity, max(target.experts_per_step, 1)))
         moves = next_moves(live.layout, target.layout, capacity, mover.hosts)
         layout = live.layout.copy()
         for move in moves:
@@ -284,11 +345,11 @@ class Migration:
         return Commit(
             id=plan_id(live.version + target.id, layout),
             plan=target.id,
-            before=live.layout,
             layout=layout,
             moves=moves,
             arriving=arriving,
             completes_plan=same_experts(layout, target.layout),
+            counts=target.counts,
         )
 
     def offer(self, step: int) -> tuple[int, Readiness]:
@@ -297,12 +358,16 @@ class Migration:
         if (
             commit is None
             or target is None
-            or not self._health.may_move
+            or not self.health.may_move
             or self._is_resting(step, target)
             or self._has_work()
         ):
             return 0, Readiness.EMPTY
-        return commit.id, self._readiness
+        return self._name(commit), self._readiness
+
+    def _name(self, commit: Commit) -> int:
+        # An expert that went from a rank before its update to a rank after its update would stay old for ever.
+        return commit.id ^ (self.calls if self.awaits_calls else 0)
 
     def _is_resting(self, step: int, target: _Target) -> bool:
         """By the limit of the plan at hand, so that an earlier plan's limit ends with that plan."""
@@ -323,7 +388,7 @@ class Migration:
             return False
         self._frozen = True
         commit = self._commit
-        if commit and commit.id == commit_id and self._readiness >= readiness and not self._has_work():
+        if commit and self._name(commit) == commit_id and self._readiness >= readiness and not self._has_work():
             return True
         self.thaw()
         return False
@@ -340,7 +405,7 @@ class Migration:
         assert self._frozen and commit is not None
         try:
             if agreed is Readiness.STAGED:
-                with self._health.doubt_on_error(Doubt.LAYOUT, "a commit failed half way", writes_slots=True):
+                with self.health.doubt_on_error(Doubt.LAYOUT, "a commit failed half way", writes_slots=True):
                     self._mover.apply(commit)
                 self._record(commit)
                 self._commit, self._last_commit = None, (step, len(commit.arriving))
@@ -348,31 +413,35 @@ class Migration:
                 self._readiness = Readiness.RECEIVING
                 self._mover.exchange(commit)
             else:
-                self._commit, self.unlinked = None, True
+                self._commit, self.must_reopen = None, True
                 try:
-                    self._reconnect(self.live.layout)
-                    self.unlinked = False
+                    self._reopen()
+                    self.must_reopen = False
                 except (EplbError, RuntimeError) as error:  # no slot has changed, so serving goes on
-                    log.warning("rank %d could not connect to the others again: %s", self._rank, error)
+                    self._target = None
+                    self.health.note(f"a plan was dropped: {error}")
         finally:
             self.thaw()
 
     def _record(self, commit: Commit) -> None:
-        live = self.live
-        self.live = Live(
-            commit.layout,
-            live.version + 1,
-            commit.plan if commit.completes_plan else live.last_plan,
-            live.plans_committed + commit.completes_plan,
-            live.experts_moved + len(commit.arriving),
-        )
+        live, self.calls = self.live, 0
+        if commit.counts or commit.completes_plan:
+            self.away = None
+        live = live._replace(layout=commit.layout, version=live.version + 1)
+        if commit.counts:
+            live = live._replace(
+                plans_committed=live.plans_committed + commit.completes_plan,
+                experts_moved=live.experts_moved + len(commit.arriving),
+                moves=live.moves + sum(move.expert >= 0 for move in commit.moves),
+            )
+        self.live = live._replace(last_plan=commit.plan) if commit.completes_plan else live
 
     def unstage(self) -> None:
         """Forget what is staged; the plan is staged afresh later. Both threads must be at rest."""
         commit, readiness = self._commit, self._readiness
-        self._commit, self._readiness = None, Readiness.EMPTY
+        self._commit, self._readiness, self._check = None, Readiness.EMPTY, None
         if commit and readiness is Readiness.RECEIVING:
-            self._receive(commit)
+            self._mover.receive(commit)
 
     def adopt(self, layout: np.ndarray, version: int) -> None:
         """The slots were filled anew, with `layout`. Both threads must be at rest."""

@@ -1,6 +1,7 @@
 """Going on with another group: survivors keep their experts, and the missing ones are brought in."""
 
 import logging
+import secrets
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,36 +12,36 @@ from eplb.core import InvalidArgumentError, LayoutError, replica_counts
 from ._counts import Identity
 from ._engine import Engine
 from ._health import Doubt
+from ._host_store import gather_digests
 from ._membership import Membership
-from ._migration import Live
-from ._slots import SlotCopy, Slots, widths_of
+from ._migration import Live, Move
+from ._slots import Slots, can_regroup, widths_of
 
 log = logging.getLogger("eplb.worker")
 
 
 _MOST_NAMED = 8
-
-
-class Refill(NamedTuple):
-    layer: int
-    expert: int
-    target: tuple[int, int]  # (rank, slot)
-    sender: int
-    slot: int  # the sender's, or -1 for its host store
+_NO_STORE = 'no host has a copy of the experts, which source="auto" keeps where it fits'
+_STALE_STORE = "the host copy is stale, since the slots were written outside a pause or a reload did not complete"
 
 
 def plan_refill(
-    held: np.ndarray, experts: int, widths: Sequence[int], newcomers: Sequence[int], stores: Sequence[int]
-) -> tuple[np.ndarray, list[Refill]]:
+    held: np.ndarray,
+    experts: int,
+    widths: Sequence[int],
+    newcomers: Sequence[int],
+    stores: Sequence[int],
+    why_none: str = _NO_STORE,
+) -> tuple[np.ndarray, list[Move]]:
     """A layout that has every expert, and the fewest copies that lead to it. Every rank computes the same.
 
     `held` `[layers, ranks, slots]` is what the ranks hold, with -1 where `newcomers` are to be filled; `stores` are
     the ranks that have a host store. A survivor changes only where an expert would otherwise have no slot.
     """
     replicas = replica_counts(held, experts)
-    _check_possible(replicas, held.shape[1], widths, bool(stores))
+    _check_possible(replicas, held.shape[1], widths, "" if stores else why_none)
     layout = held.copy()
-    refills: list[Refill] = []
+    refills: list[Move] = []
     is_new = np.isin(np.arange(held.shape[1]), newcomers)
     drained = (held < 0).all((0, 2)) & ~is_new
     for layer, width in enumerate(widths):
@@ -59,24 +60,21 @@ def plan_refill(
                 sender, source = holders[len(refills) % len(holders)]
             else:
                 sender, source = rank if rank in stores else stores[len(refills) % len(stores)], -1
-            refills.append(Refill(layer, expert, (rank, slot), sender, source))
+            refills.append(Move(layer, rank, slot, expert, sender, source))
     return layout, refills
 
 
-def _check_possible(replicas: np.ndarray, ranks: int, widths: Sequence[int], has_store: bool) -> None:
+def _check_possible(replicas: np.ndarray, ranks: int, widths: Sequence[int], why_no_store: str) -> None:
     experts = replicas.shape[1]
     if (short := experts - ranks * min(widths)) > 0:
         raise LayoutError(
             f"{ranks} ranks with {min(widths)} slots each are {short} slots short of the {experts} experts. "
             "Regroup with more ranks, or start with more spare slots."
         )
-    if (lost := np.argwhere(replicas == 0).tolist()) and not has_store:
+    if (lost := np.argwhere(replicas == 0).tolist()) and why_no_store:
         names = ", ".join(f"expert {expert} of layer {layer}" for layer, expert in lost[:_MOST_NAMED])
         more = f" and {len(lost) - _MOST_NAMED} more" if len(lost) > _MOST_NAMED else ""
-        raise LayoutError(
-            f"no copy is left of {names}{more}. Load the model again and attach. "
-            'With source="host" every host keeps all experts.'
-        )
+        raise LayoutError(f"no copy is left of {names}{more}: {why_no_store}. Load the model again and attach.")
 
 
 def _place(
@@ -100,6 +98,9 @@ class SurvivorState(NamedTuple):
     held: list[list[int]]  # [layers, slots]
     whole: bool  # false if an error left slots unknown, which are then -1
     has_store: bool
+    stale_fill: int
+    reloads: int
+    groups: list[int]  # as in `Slots`
     instance: int
     epoch: int
     version: int
@@ -113,7 +114,7 @@ def gather_survivors(membership: Membership, own: SurvivorState | None) -> list[
 
 
 def check_can_regroup(engine: Engine) -> None:
-    if type(engine).regroup is Engine.regroup:
+    if not can_regroup(engine):
         raise InvalidArgumentError(f"{type(engine).__name__} cannot change its group. Implement Engine.regroup.")
 
 
@@ -121,39 +122,68 @@ def regroup(slots: Slots, live: Live, was: Identity, group: Any, per_node: int) 
     """A survivor's part. Its daemon thread must be at rest."""
     unknown = slots.health.unknown_slots
     held = np.where(unknown, -1, live.layout[:, was.rank]).tolist()
-    has_store = not slots.health.doubts(Doubt.WEIGHTS) and slots.staging.stored(0, 0) is not None
+    weights = slots.staging.store is not None, slots.health.stale_fill, slots.reloads, slots.groups
     progress = was.instance, was.epoch, live.version, live.plans_committed
     slots.membership = Membership(group, slots.membership.timeout)
-    states = gather_survivors(slots.membership, SurvivorState(held, not unknown.any(), has_store, *progress, per_node))
+    states = gather_survivors(slots.membership, SurvivorState(held, not unknown.any(), *weights, *progress, per_node))
     slots.membership.together(lambda: check_can_regroup(slots.engine))
     return refill(slots, states, live, was.member)
 
 
-def refill(slots: Slots, states: list[SurvivorState | None], own: Live, member: int) -> tuple[Live, Identity]:
-    """Survivors and newcomers call it together. The engine gets the new group only once it has every expert."""
-    membership, engine = slots.membership, slots.engine
+def _without_returners(states: list[SurvivorState | None]) -> list[SurvivorState | None]:
+    """A rank that the others went on without has missed their updates, so it counts as a newcomer."""
     survivors = [state for state in states if state]
     if len({state.instance for state in survivors}) > 1:
         raise InvalidArgumentError("ranks of different jobs called regroup. A rank that joins calls attach instead.")
+    newest = max(survivors, key=lambda state: (state.reloads, state.epoch))
+    return [state if state and newest.groups[0] in state.groups else None for state in states]
+
+
+def _good_stores(slots: Slots, states: list[SurvivorState | None], held: np.ndarray) -> list[int]:
+    """The ranks whose host copy has what every survivor's slots hold now."""
+    membership, store = slots.membership, slots.staging.store
+    digests = gather_digests(slots.engine, slots.staging.formats, held, membership)
+    stale = max(state.stale_fill for state in states if state)
+    is_good = bool(states[membership.rank] and store and store.fills > stale and store.matches(held, digests))
+    return np.flatnonzero(membership.gather(is_good and not slots.health.doubts(Doubt.WEIGHTS))).tolist()
+
+
+def refill(slots: Slots, came: list[SurvivorState | None], own: Live, member: int) -> tuple[Live, Identity]:
+    """Survivors and newcomers call it together. The engine gets the new group only once it has every expert."""
+    membership, engine, staging = slots.membership, slots.engine, slots.staging
+    states = _without_returners(came)
+    survivors = [state for state in states if state]
+    if came[membership.rank] and not states[membership.rank]:
+        log.warning("rank %d was away, so all its experts are replaced by the others' present ones", membership.rank)
+        slots.health.doubt(Doubt.WEIGHTS, "it was away")
     slots.check_same()
     layers, width = np.shape(survivors[0].held)
     held = np.stack([state.held if state else np.full((layers, width), -1) for state in states], axis=1)
+    needs_store = any(state.has_store for state in survivors) and not replica_counts(held, engine.num_experts).all()
+    staging.leave_group()
     layout, refills = plan_refill(
         held,
         engine.num_experts,
         widths_of(engine) or [width] * layers,
         newcomers=[rank for rank, state in enumerate(states) if not (state and state.whole)],
-        stores=[rank for rank, state in enumerate(states) if state and state.has_store],
+        stores=_good_stores(slots, states, held) if needs_store else [],
+        why_none=_STALE_STORE if needs_store else _NO_STORE,
     )
-    arrived = [each for each in refills if each.target[0] == membership.rank]
+    staging.link(membership)
+    arrived = [each for each in refills if each.rank == membership.rank]
     for each in arrived:  # for the next attempt, if this one fails
-        slots.health.unknown_slots[each.layer, each.target[1]] = True
-    membership.together(lambda: _copy(slots, refills))
+        slots.health.unknown_slots[each.layer, each.slot] = True
+    slots.copy(refills)
+    slots.survey()
+    slots.match_replicas(layout)
+    # From here on any rank may finish, and then this one must not count as having been away.
+    slots.groups.append(membership.gather(secrets.randbits(62))[0])
     membership.together(lambda: engine.regroup(membership.engine_group, layout))
     engine.agree_on_dispatch(membership)
     membership.together(lambda: slots.write_tables(layout))
-    mine = states[membership.rank]
-    slots.staging.open(layout, membership, keep=bool(mine and mine.has_store))
+    slots.health.stale_fill = max(state.stale_fill for state in came if state)
+    slots.fill_store(layout)
+    slots.reloads = max(state.reloads for state in survivors)
 
     slots.staging.bytes_moved += sum(slots.staging.formats[each.layer].expert_bytes for each in arrived)
     if not membership.rank:
@@ -164,12 +194,3 @@ def refill(slots: Slots, states: list[SurvivorState | None], own: Live, member: 
     epoch = 1 + max(state.epoch for state in survivors)
     identity = Identity(membership.rank, survivors[0].instance, nodes, slots.options.groups, epoch, member)
     return Live(layout, version + 1, 0, plans, own.experts_moved + len(arrived)), identity
-
-
-def _copy(slots: Slots, refills: list[Refill]) -> None:
-    slots.copy([SlotCopy(each.layer, (each.sender, each.slot), each.target) for each in refills if each.slot >= 0])
-    for layer, expert, target, sender, _ in (each for each in refills if each.slot < 0):
-        row = None
-        if slots.membership.rank == sender and (row := slots.staging.stored(layer, expert)) is None:
-            raise LayoutError(f"expert {expert} of layer {layer} is no longer in the host store of rank {sender}.")
-        slots.send_row(layer, sender, target, row)

@@ -1,4 +1,4 @@
-"""An expert as one row of bytes: its tensors one after another, then a checksum.
+"""An expert as bytes: a row of its tensors one after another, then a checksum. And a fingerprint, to compare two.
 
 A tensor in one of Ascend's private formats, such as FRACTAL_NZ, does not have its bytes in the order of its strides.
 A copy into a part of it, or from a plain tensor, can corrupt it. So only a whole one is copied, from one of its format.
@@ -6,16 +6,20 @@ A copy into a part of it, or from a plain tensor, can corrupt it. So only a whol
 
 import zlib
 from collections.abc import Sequence
+from hashlib import blake2b
 from importlib import import_module
+from math import isqrt
 
 import numpy as np
 import torch
 
-from eplb.core import InvalidArgumentError, TransferError
+from eplb.core import InvalidArgumentError
 
 from ._engine import Weights
 
 _ALIGN = 64
+_WORD = 8
+_FEW_BYTES = 4096  # these are cheaper to download than to sum
 _ND = 2
 _PLAIN_FORMATS = (-1, 0, 1, _ND, 30)  # undefined, NCHW, NHWC, ND, NCDHW
 # Copies go through integers, which every device can copy bit for bit; float8 and int4 kernels are often missing.
@@ -48,6 +52,37 @@ def fill_slot(slot: torch.Tensor, plain: torch.Tensor) -> None:
         as_bits(slot).copy_(as_bits(plain))
     else:
         slot.copy_(plain)
+
+
+def _summary(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The sums of the rows and of the columns of its words, laid out as a square, and the bytes that are left over."""
+    data = as_bits(tensor).contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    if len(data) <= _FEW_BYTES:
+        return [data]
+    if data.storage_offset() % _WORD:
+        data = data.clone()
+    # Odd, since flipping the top bit of an even number of words would leave their sum as it was.
+    width = isqrt(len(data) // _WORD) | 1
+    whole = len(data) - len(data) % (width * _WORD)
+    words = data[:whole].view(torch.int64).view(-1, width)
+    return [words.sum(0).view(torch.uint8), words.sum(1).view(torch.uint8), data[whole:].clone()]
+
+
+def fingerprints(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """A number for each tensor's bytes, whatever its strides, found at the speed of its device's memory. Host sync."""
+    summaries, found = [_summary(tensor) if tensor.numel() else [] for tensor in tensors], [0] * len(tensors)
+    for device in {summary[0].device for summary in summaries if summary}:
+        here = [index for index, summary in enumerate(summaries) if summary and summary[0].device == device]
+        data, start = torch.cat([piece for index in here for piece in summaries[index]]).cpu().numpy(), 0
+        for index in here:
+            end = start + sum(map(len, summaries[index]))
+            found[index], start = int.from_bytes(blake2b(data[start:end].data, digest_size=7).digest(), "little"), end
+    return found
+
+
+def digest_of(parts: Sequence[int]) -> int:
+    """One number for an expert, from the fingerprints of its tensors."""
+    return int.from_bytes(blake2b(np.array(parts, np.int64).data, digest_size=7).digest(), "little")
 
 
 def check_movable(name: str, part: torch.Tensor | Sequence[torch.Tensor]) -> None:
@@ -91,20 +126,25 @@ class RowFormat:
         for name, part in weights.items():
             check_movable(name, part)
         self.description = _describe(weights)
-        self.expert_bytes = sum(tensor[0].nbytes for tensor in weights.values())
-        self._starts = {}
+        self.sizes = {name: part[0].nbytes for name, part in weights.items()}
+        self.expert_bytes = sum(self.sizes.values())
+        self.names, self._starts = sorted(weights), {}
         self._end = 0
-        for name in sorted(weights):
+        for name in self.names:
             self._starts[name] = self._end
             self._end += -(-weights[name][0].nbytes // _ALIGN) * _ALIGN
         self.size = self._end + _ALIGN
 
-    def check(self, weights: Weights) -> None:
-        if (found := _describe(weights)) != self.description:
-            raise TransferError(
-                f"the experts' tensors were {self.description} at attach and are now {found}. "
-                "Attach after the weights have their final form."
-            )
+    def fits(self, weights: Weights) -> bool:
+        return _describe(weights) == self.description
+
+    def fingerprints(self, weights: Weights, slots: Sequence[int]) -> list[list[int]]:
+        """Of each tensor in each of `slots`."""
+        found, count = fingerprints([weights[name][slot] for slot in slots for name in self.names]), len(self.names)
+        return [found[start : start + count] for start in range(0, len(found), count)]
+
+    def row_fingerprints(self, weights: Weights, row: torch.Tensor) -> list[int]:
+        return fingerprints([packed for _, _, packed in self.parts(weights, 0, row)])
 
     def parts(self, weights: Weights, slot: int, row: torch.Tensor) -> list[tuple[str, torch.Tensor, torch.Tensor]]:
         """For each of the expert's tensors: its name, the tensor in `slot`, and the matching view of `row`."""

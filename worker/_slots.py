@@ -1,8 +1,9 @@
 """Work on an engine's slots while it is not serving: at attach, in a pause and at a regroup."""
 
 import logging
+import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,26 +13,27 @@ from eplb.core import TransferError, check_fit, replica_counts
 
 from ._device import Device
 from ._engine import Engine
-from ._health import Health
+from ._health import Doubt, Health
+from ._host_store import HostStore, slot_digests
 from ._membership import Membership
-from ._migration import Migration, check_target
+from ._memory import NoRoomError
+from ._migration import Move, check_target, in_batches, next_moves
 from ._options import AttachOptions
+from ._rows import RowFormat
 from ._staging import Staging
 
 log = logging.getLogger("eplb.worker")
 
-
-class SlotCopy(NamedTuple):
-    layer: int
-    source: tuple[int, int]  # (rank, slot)
-    target: tuple[int, int]
+_STORE_SHARE = 0.8  # of the free memory, for a host copy that nobody asked for: the engine needs some too
+_CHECK_SHARE = 0.02  # of the daemon thread's time, for comparing the slots with the host copy
+_SMALL = 4  # a tensor is a scale or a bias if its expert has one that is this many times as large
 
 
 def _first_holder(held: np.ndarray, expert: int) -> tuple[int, int]:
     return divmod(int(np.argmax(held == expert)), held.shape[1])
 
 
-def without_twins(layout: np.ndarray, experts: int) -> tuple[np.ndarray, list[SlotCopy]]:
+def without_twins(layout: np.ndarray, experts: int) -> tuple[np.ndarray, list[Move]]:
     """A layout in which no rank holds an expert twice, as other planners' do, and the copies that lead to it."""
     check_fit(experts, *layout.shape[1:])
     mended, copies = layout.copy(), []
@@ -43,8 +45,12 @@ def without_twins(layout: np.ndarray, experts: int) -> tuple[np.ndarray, list[Sl
         twins = np.setdiff1d(np.flatnonzero(held >= 0), np.unique(held, return_index=True)[1])
         for slot, expert in zip(twins.tolist(), np.setdiff1d(np.arange(experts), held).tolist(), strict=False):
             mended[layer, rank, slot] = expert
-            copies.append(SlotCopy(layer, _first_holder(layout[layer], expert), (rank, slot)))
+            copies.append(Move(layer, rank, slot, expert, *_first_holder(layout[layer], expert)))
     return mended, copies
+
+
+def can_regroup(engine: Engine) -> bool:
+    return type(engine).regroup is not Engine.regroup
 
 
 def widths_of(engine: Engine) -> list[int] | None:
@@ -52,6 +58,10 @@ def widths_of(engine: Engine) -> list[int] | None:
     if not engine.can_drain:
         return None
     return [len(next(iter(engine.weights(layer).values()))) for layer in range(len(engine.start_layout))]
+
+
+def _described(formats: Sequence[RowFormat]) -> dict[str, list[str]]:
+    return {f"the tensors of layer {layer}": form.description for layer, form in enumerate(formats)}
 
 
 def _differs(before: torch.Tensor, after: torch.Tensor) -> bool:
@@ -64,15 +74,19 @@ def _differs(before: torch.Tensor, after: torch.Tensor) -> bool:
 
 
 class Slots:
-    """Every rank calls these methods together, on its forward thread."""
+    """Every rank calls these methods together, on its forward thread, but for `check_store`."""
 
     def __init__(
-        self, engine: Engine, membership: Membership, device: Device, staging: Staging, options: AttachOptions
+        self, engine: Engine, membership: Membership, device: Device, options: AttachOptions, transfer_group: Any = None
     ) -> None:
-        self.engine, self.membership, self.device = engine, membership, device
-        self.staging, self.options = staging, options
+        self.engine, self.membership, self.device, self.options = engine, membership, device, options
         layers, _, slots = np.shape(engine.start_layout)
         self.health = Health(membership.rank, (layers, slots))
+        self.staging = Staging(engine, device, options, self.health, transfer_group)
+        self.reloads = 0
+        self.groups: list[int] = []  # a random name of the last group that it served in, and of those tried since
+        self._choice = ""  # about the host copy, as it was last logged
+        self._next_check, self._checked_layer, self._reported_fill = 0.0, 0, 0
 
     def check_same(self, **more: Any) -> None:
         """Raise unless the ranks agree in all that they must, and in `more`."""
@@ -86,7 +100,7 @@ class Slots:
                 "whether the engine counts its passes": engine.passes() is not None,
                 "the number of MoE layers": len(formats),
                 "the number of experts": int(engine.num_experts),
-                **{f"the tensors of layer {layer}": form.description for layer, form in enumerate(formats)},
+                **_described(formats),
                 "the experts that fit the staging pool": self.staging.capacity,
                 **more,
             }
@@ -96,14 +110,6 @@ class Slots:
         layers, slots = self.health.unknown_slots.shape
         shape = layers, self.membership.size, slots
         return check_target(layout, self.engine.num_experts, shape, widths_of(self.engine)).copy()
-
-    def new_migration(self, layout: np.ndarray, wake: Callable[[], None], health: Health) -> Migration:
-        engine, rank, widths = self.engine, self.membership.rank, widths_of(self.engine)
-        return Migration(layout, engine.num_experts, rank, self.staging, wake, widths, self._reconnect, health)
-
-    def _reconnect(self, layout: np.ndarray) -> None:
-        with self.membership.jointly():
-            self.staging.open(layout, self.membership, keep=True)
 
     def wait_for_device(self) -> None:
         """Host sync. Ranks that meet after it are between the same two passes, since a pass needs all of them."""
@@ -115,97 +121,178 @@ class Slots:
             self.engine.restore()
             self.engine.install(self.engine.prepare(layout, range(len(layout))))
 
-    def _download(self, layer: int, slot: int) -> torch.Tensor:
-        form = self.staging.formats[layer]
-        row = torch.zeros(form.size, dtype=torch.uint8, device="cpu")
-        with self.device.side(after=self.device.mark()):
-            form.pack(self.engine.weights(layer), slot, row)
-        self.device.finish()
-        return row
+    def survey(self) -> None:
+        """Agree on what an expert consists of by now, on whether it can move, and on the ways between the ranks."""
+        membership, staging, health = self.membership, self.staging, self.health
+        if obstacle := self.engine.obstacle(membership):
+            if not (membership.rank or health.doubts(Doubt.TENSORS)):
+                log.error("no expert will move: %s", obstacle)
+            health.doubt(Doubt.TENSORS, f"no expert can move: {obstacle}")
+        else:
+            health.confirm(Doubt.TENSORS)
+        formats = membership.together(staging.read_formats)
+        differ = _described(formats) != _described(staging.formats)
+        changed, linked = zip(*membership.gather([differ or not staging.capacity, staging.linked]), strict=True)
+        if any(changed):
+            membership.check_same(_described(formats))
+            membership.together(lambda: staging.reformat(formats))
+        if any(changed) or not all(linked):
+            if not all(linked):
+                staging.leave_group()
+            staging.link(membership)
 
-    def send_row(self, layer: int, sender: int, target: tuple[int, int], row: torch.Tensor | None) -> None:
-        """Put the sender's `row` into the slot `target`.
+    def reopen(self) -> None:
+        """At a meeting that some rank has asked for, in place of a commit."""
+        staging, had_store = self.staging, self.staging.store is not None
+        with self.membership.jointly("a look at the experts"):
+            self.survey()
+            is_good = staging.from_store and staging.store and staging.store.fills > self.health.stale_fill
+            staging.from_store = all(self.membership.gather(bool(is_good)))
+        if had_store and staging.store is None:
+            self._log_choice(
+                "the experts' tensors have changed, so it has no host copy until the next reload", warn=True
+            )
+        elif had_store and self.options.source == "host" and not staging.from_store:
+            self._log_choice("the slots have changed outside a pause, so experts come from them until the next reload")
 
-        All ranks make their calls in one order, so these blocking transfers cannot wait on each other in a circle.
-        """
-        (receiver, slot), form, rank = target, self.staging.formats[layer], self.membership.rank
-        if rank == sender != receiver:
-            self.membership.gloo.send([row], receiver, 0).wait()
-        if rank == receiver:
-            if row is None:
-                row = torch.empty(form.size, dtype=torch.uint8, device="cpu")
-                self.membership.gloo.recv([row], sender, 0).wait()
-            with torch.inference_mode():
-                form.unpack(self.engine.weights(layer), slot, row)
+    def fill_store(self, layout: np.ndarray) -> None:
+        """Make the host copy or bring it up to date, if there is to be one."""
+        staging, source, membership = self.staging, self.options.source, self.membership
+        staging.from_store = False
+        if source == "peer" or self.health.doubts(Doubt.TENSORS):
+            return self._log_choice("it keeps no host copy of the experts")
+        size = f"{sum(form.size for form in staging.formats) * self.engine.num_experts / 1e9:.3g} GB"
+        if source == "auto" and not (can_regroup(self.engine) and membership.size > 1):
+            staging.store = None
+            return self._log_choice(f"it keeps no host copy of the experts ({size}), as this engine cannot lose a rank")
+        try:
+            share = 1.0 if source == "host" else _STORE_SHARE
+            store = staging.store = HostStore(
+                staging.formats, self.engine.num_experts, membership, staging.store, share
+            )
+        except NoRoomError as error:
+            if source == "host" and not self.engine.serves_on:
+                raise NoRoomError(f'{error}. Leave out source="host".') from None
+            staging.store = None
+            return self._log_choice(
+                f"it keeps no host copy, so it cannot replace a lost rank's experts: {error}", warn=True
+            )
+        self._log_choice(f"it keeps a host copy of the experts, {size} on each host")
+        store.fills = max(membership.gather(max(store.fills, self.health.stale_fill)))
+        store.fill(self.engine, layout, self.device)
+        staging.from_store = source == "host"
+        return None
 
-    def copy(self, copies: Sequence[SlotCopy]) -> None:
-        for layer, (sender, slot), target in copies:
-            self.send_row(
-                layer, sender, target, self._download(layer, slot) if self.membership.rank == sender else None
+    def _log_choice(self, choice: str, warn: bool = False) -> None:
+        if choice != self._choice and not self.membership.rank:
+            log.log(logging.WARNING if warn else logging.INFO, "eplb's source is %s: %s", self.options.source, choice)
+        self._choice = choice
+
+    def check_store(self, layout: np.ndarray) -> None:
+        """Daemon thread, while no commit is staged: compare some of this rank's slots with the host copy."""
+        store, health, began = self.staging.store, self.health, time.monotonic()
+        if store is None or began < self._next_check or not health.may_move:
+            return
+        if store.fills > health.stale_fill:
+            layer = self._checked_layer = (self._checked_layer + 1) % len(layout)
+            held = layout[layer, self.membership.rank]
+            with self.staging.reading():
+                digests = slot_digests(self.engine, self.staging.formats[layer], layer, held)
+            if (digests != store.digests[layer, held])[held >= 0].any():
+                health.stale_fill = store.fills
+            self._next_check = began + (time.monotonic() - began) / _CHECK_SHARE
+        if self._reported_fill < store.fills <= health.stale_fill:
+            self._reported_fill = store.fills
+            health.note(
+                "the slots have changed outside a pause, so the host copy is stale and cannot replace a lost rank. "
+                "To renew it, enter and leave `balancer.paused()` on all ranks."
             )
 
-    def _differing_replicas(self, layout: np.ndarray) -> list[SlotCopy]:
-        """The copies that would make every replica equal to its expert's first holder. The same on all ranks."""
-        replicas = replica_counts(layout, self.engine.num_experts)
+    def copy(self, moves: Sequence[Move]) -> None:
+        """Moves that overwrite none of their sources."""
+        for batch in in_batches(moves, self.staging.capacity):
+            self.staging.carry(batch, self.membership)
+
+    def _differing_replicas(self, layout: np.ndarray) -> dict[Move, list[str]]:
+        """The copies that would make every replica equal to its expert's first holder, and the tensors that differ."""
+        replicas, formats = replica_counts(layout, self.engine.num_experts), self.staging.formats
         shared = (replicas[np.arange(len(layout))[:, None, None], layout] > 1) & (layout >= 0)
 
-        def own_checksums() -> list[list[int]]:
-            sums = np.zeros_like(layout[:, 0])
-            for layer, form in enumerate(self.staging.formats):
-                form.check(self.engine.weights(layer))
-                for slot in np.flatnonzero(shared[layer, self.membership.rank]).tolist():
-                    sums[layer, slot] = form.checksum(self._download(layer, slot), 0)
-            return list(sums.tolist())
+        def own_fingerprints() -> list[list[list[int]]]:
+            slots = [np.flatnonzero(each).tolist() for each in shared[:, self.membership.rank]]
+            return [form.fingerprints(self.engine.weights(layer), slots[layer]) for layer, form in enumerate(formats)]
 
-        checksums = np.stack(self.membership.gather(self.membership.together(own_checksums)), axis=1)
-        copies = []
+        found, copies = self.membership.gather(self.membership.together(own_fingerprints)), {}
+        first: dict[tuple[int, int], tuple[int, int, list[int]]] = {}
         for layer, rank, slot in np.argwhere(shared).tolist():
-            source = _first_holder(layout[layer], layout[layer, rank, slot])
-            if checksums[layer][source] != checksums[layer, rank, slot]:
-                copies.append(SlotCopy(layer, source, (rank, slot)))
+            expert, own = int(layout[layer, rank, slot]), found[rank][layer].pop(0)
+            sender, source, theirs = first.setdefault((layer, expert), (rank, slot, own))
+            if names := [name for name, a, b in zip(formats[layer].names, own, theirs, strict=True) if a != b]:
+                copies[Move(layer, rank, slot, expert, sender, source)] = names
         return copies
 
-    def match_replicas(self, layout: np.ndarray) -> None:
-        """Compare each replica with its expert's first holder."""
-        if not (copies := self._differing_replicas(layout)):
-            return
-        first, rule = copies[0], self.options.replicas
-        found = (
-            f"{len(copies)} replicas differ from their expert's first holder, such as expert "
-            f"{layout[first.layer][first.target]} of layer {first.layer} on rank {first.target[0]}"
-        )
-        if rule == "refuse":
-            raise TransferError(
-                f"{found}. Answers would depend on the replica. Load every slot, spare ones too, or pass "
-                'replicas="fill" if the first holders are the loaded ones.'
+    def _is_small(self, layer: int, names: Sequence[str]) -> bool:
+        sizes = self.staging.formats[layer].sizes
+        return all(_SMALL * sizes[name] <= max(sizes.values()) for name in names)
+
+    def match_replicas(self, layout: np.ndarray, first_load: bool = False) -> None:
+        """Compare each replica with its expert's first holder, tensor by tensor. Raises unless answers are alike."""
+        copies, health = self._differing_replicas(layout), self.health
+        scales = {move: names for move, names in copies.items() if self._is_small(move.layer, names)}
+
+        def differ(moves: dict[Move, list[str]]) -> str:
+            move, names = next(iter(moves.items()))
+            return (
+                f"{len(moves)} replicas differ from their expert's first holder, such as {names[0]} of expert "
+                f"{move.expert} of layer {move.layer} on rank {move.rank}"
             )
-        if rule == "fill":
-            self.copy(copies)
-        if self.membership.rank == 0:
-            log.warning("%s. %s", found, "They were filled from it." if rule == "fill" else "Answers depend on it.")
+
+        if scales and len(scales) == len(copies) and set().union(*scales.values()) <= set(self.engine.unlisted()):
+            health.doubt(Doubt.TENSORS, f"no expert can move: {differ(scales)}, a tensor that the engine does not list")
+        if health.doubts(Doubt.TENSORS):  # the scales may rightly differ, and a copy would not be whole
+            copies = {move: names for move, names in copies.items() if move not in scales}
+            cure = f"They cannot be filled, since {health.reason}"
+        elif self.options.replicas != "fill":
+            cure = 'Load every slot, spare ones too, or pass replicas="fill" if the first holders are the loaded ones.'
+        elif first_load and scales:
+            copies = scales
+            cure = (
+                "Their weights agree, so their scales may belong to the rank, and are not filled. Drop the spare slots."
+            )
+        else:
+            cure = ""
+        if copies:
+            health.doubt(Doubt.REPLICAS, f"{differ(copies)}. Answers would depend on the replica")
+            if cure:
+                raise TransferError(f"{differ(copies)}. Answers would depend on the replica. {cure}")
+            self.copy(list(copies))
+            if self.membership.rank == 0:
+                log.warning("%s. They were filled from it.", differ(copies))
+        health.confirm(Doubt.REPLICAS)
 
     def make_movable(self, layout: np.ndarray) -> np.ndarray:
         """Bring newly loaded slots into a state from which they can be moved. Returns their layout."""
         self.engine.agree_on_dispatch(self.membership)
-        self.match_replicas(layout)
+        self.staging.link(self.membership)
+        self.survey()
+        self.match_replicas(layout, first_load=True)
         layout, copies = without_twins(layout, self.engine.num_experts)
         if copies:
+            if self.health.reason:
+                raise TransferError(f"a rank holds an expert twice, and {self.health.reason} Use fewer spare slots.")
             log.info("%d slots repeated an expert of their own rank, and were given another", len(copies))
             self.copy(copies)
             self.write_tables(layout)
-        self.staging.open(layout, self.membership)
         return layout
 
     def migrate(self, live: np.ndarray, target: np.ndarray) -> np.ndarray:
-        """Move to `target` by the live path, with this thread as the daemon thread. Returns the layout reached."""
-        migration = self.new_migration(live, lambda: None, Health())
-        migration.propose(0, target)
-        while migration.pending_plan:
-            self.membership.together(migration.advance)
-            commit, readiness = migration.offer(0)
-            if commit and migration.freeze(commit, readiness):
-                migration.settle(readiness, 0)
-        return migration.live.layout
+        """Give each rank its experts of `target`, and leave the tables. Returns the layout reached."""
+        reached = live.copy()
+        while moves := next_moves(reached, target, self.staging.capacity, self.staging.hosts):
+            self.staging.carry(moves, self.membership)
+            for move in moves:
+                reached[move.layer, move.rank, move.slot] = move.expert
+        return reached
 
     def reorder(self, live: np.ndarray, wanted: np.ndarray) -> None:
         """Put each of this rank's experts into the very slots that `wanted` names."""
@@ -223,6 +310,7 @@ class Slots:
         together, outputs = self.membership.together, torch.no_grad()(lambda: self.engine.self_test_outputs(probe))
         before = together(outputs)
         shifted = self.migrate(start, np.roll(start, 1, axis=1))
+        self.write_tables(shifted)
         after = together(outputs)
         reached = self.migrate(shifted, start)
         together(lambda: self.reorder(reached, start))

@@ -1,29 +1,37 @@
-"""The staging pool: experts come into it on the side stream, and leave it for their slots at a commit."""
+"""The staging pool: experts come into it on the side stream, and leave it for their slots at a commit.
+
+They come from the slots of the ranks that hold them: through shared memory within a host, and over gloo between hosts.
+A second device communicator that ran beside the engine's could deadlock with it. So an engine's `transfer_group`
+sends from device to device in line with the forward passes.
+"""
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from eplb.core import InvalidArgumentError, TransferError
+from eplb.core import InvalidArgumentError, LayoutError, TransferError
 
 from ._device import BACKENDS, Device
-from ._engine import Engine
-from ._host_store import HostStore, find_hosts
+from ._engine import Engine, Weights
+from ._health import Health
+from ._host_store import HostStore
 from ._membership import Membership
-from ._migration import Commit
-from ._rows import RowFormat, as_bits, copy_bytes, in_format, private_format
+from ._memory import NoRoomError, SharedBytes, find_hosts
+from ._migration import Commit, Move, Readiness, most_sent
+from ._options import MoveOptions
+from ._rows import RowFormat, as_bits, copy_bytes, digest_of, in_format, private_format
 
 log = logging.getLogger("eplb.worker")
 
-
-SOURCES = ("host", "peer")
 DEFAULT_STAGING_BYTES = 256 * 2**20
+_MOST_OVERTAKEN = 32  # times in a row, before it is reported
 
 Transfers = Sequence[tuple[torch.Tensor, int]]
 
@@ -32,185 +40,9 @@ def _kind(name: str, tensor: torch.Tensor) -> tuple[Any, ...]:
     return name, tensor.shape, tensor.dtype, private_format(tensor)
 
 
-class Staging:
-    """What both weight sources share. All of its memory is allocated here, at the start."""
-
-    hosts: Sequence[int] | None = None
-    _halves = 1
-
-    def __init__(self, engine: Engine, device: Device, staging_bytes: int | None, checksum: bool) -> None:
-        self._engine, self._device, self._checksum = engine, device, checksum
-        layers, _, slots = np.shape(engine.start_layout)
-        self.formats = [RowFormat(engine.weights(layer)) for layer in range(layers)]
-        self.expert_bytes = max(form.expert_bytes for form in self.formats)
-        row = max(form.size for form in self.formats)
-        fitting = (DEFAULT_STAGING_BYTES if staging_bytes is None else staging_bytes) // (row * self._halves)
-        if staging_bytes is not None and fitting < self._halves:
-            raise InvalidArgumentError(
-                f"staging_bytes is {staging_bytes}, too small to move an expert. Give at least {row * self._halves**2}."
-            )
-        self.capacity = max(self._halves, min(fitting, layers * slots))
-        self._pool = device.zeros((self._pool_rows(), row), torch.uint8)
-        self._host_row = device.pinned((row,), torch.uint8) if checksum else None
-        # A slot in a private format is written from a buffer of that format. Layers that are alike share them.
-        self._formatted: dict[tuple[Any, ...], list[torch.Tensor]] = {}
-        for layer in range(layers):
-            for name, part in engine.weights(layer).items():
-                if (form := private_format(part[0])) is not None and _kind(name, part[0]) not in self._formatted:
-                    plain = device.zeros(tuple(part[0].shape), part[0].dtype)
-                    self._formatted[_kind(name, part[0])] = [in_format(plain, form) for _ in range(self.capacity)]
-        self.pool_bytes = self._pool.nbytes + sum(one.nbytes for kind in self._formatted.values() for one in kind)
-        self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._tables: Any = None
-        self._released = device.mark()
-        # Only commits that were applied count, or plans that were dropped would make moves look dear.
-        self._staged_seconds, self._seconds, self._timed_experts = 0.0, 0.0, 0
-        self.bytes_moved = 0
-
-    def _pool_rows(self) -> int:
-        return self.capacity
-
-    @property
-    def transfer_seconds(self) -> float:
-        return self._seconds / self._timed_experts if self._timed_experts else 0.0
-
-    def open(self, layout: np.ndarray, membership: Membership, keep: bool = False) -> None:
-        """Get hold of the source of experts. All ranks call it together, while their slots hold `layout`.
-
-        It may be called again, with other ranks. A host store stays as it is if every rank passes `keep`.
-        """
-        raise NotImplementedError
-
-    def stored(self, layer: int, expert: int) -> torch.Tensor | None:
-        """The expert's row in host memory, if there is a host store."""
-        return None
-
-    def refresh(self, layout: np.ndarray, weights_changed: bool) -> None:
-        """Go on after the engine has used the slots. All ranks call it together."""
-        self._released = self._device.mark()
-
-    def release(self) -> None:
-        """Let go of the large buffers. A staged commit can still be applied."""
-        self._pool, self._formatted = self._pool.new_empty(0), {}
-
-    def stage(self, commit: Commit) -> None:
-        layers = sorted({move.layer for move in commit.moves})
-        self._copies, self._staged_seconds = [], 0.0
-        # The pool and the spare tables are free when the last commit's copies have run, not when they were queued.
-        with self._on_side(after=self._released):
-            for layer in layers:
-                self.formats[layer].check(self._engine.weights(layer))
-            self._tables = self._engine.prepare(commit.layout, layers)
-        with self._timed(), self._on_side():
-            self._fetch(commit)
-        if not self.hosts:
-            self._make_ready(commit)
-
-    def _make_ready(self, commit: Commit) -> None:
-        """Once the experts are in the pool: check them, and list the copies so that `apply` has only those to do."""
-        self._verify(commit)
-        weights = {layer: self._engine.weights(layer) for layer in {move.layer for move in commit.arriving}}
-        with self._on_side():
-            for index, move in enumerate(commit.arriving):
-                for name, live, staged in self.formats[move.layer].parts(
-                    weights[move.layer], move.slot, self._pool[index]
-                ):
-                    if (form := private_format(live)) is None:
-                        self._copies.append((as_bits(live), as_bits(staged)))
-                    else:
-                        buffer = self._formatted[_kind(name, live)][index]
-                        self._copies.append((live, buffer.copy_(in_format(staged, form), non_blocking=True)))
-
-    def _fetch(self, commit: Commit) -> None:
-        raise NotImplementedError
-
-    def exchange(self, commit: Commit) -> None:
-        """Only rank-to-rank transfer has anything to exchange."""
-
-    def receive(self, commit: Commit) -> None:
-        """Only rank-to-rank transfer has anything to wait for."""
-
-    def apply(self, commit: Commit) -> None:
-        with self._timed(), torch.inference_mode():
-            for live, staged in self._copies:
-                live.copy_(staged, non_blocking=True)
-            self._engine.install(self._tables)
-        self._released, self._copies = self._device.mark(), []
-        if commit.arriving:
-            self._seconds += self._staged_seconds
-            self._timed_experts += len(commit.arriving)
-        self.bytes_moved += sum(self.formats[move.layer].expert_bytes for move in commit.arriving)
-
-    def _row(self, index: int, layer: int) -> torch.Tensor:
-        return self._pool[index, : self.formats[layer].size]
-
-    def _download(self, row: torch.Tensor) -> torch.Tensor:
-        assert self._host_row is not None
-        with self._on_side():
-            return self._host_row[: len(row)].copy_(row, non_blocking=True)
-
-    def _verify(self, commit: Commit) -> None:
-        for index, move in enumerate(commit.arriving if self._checksum else []):
-            form = self.formats[move.layer]
-            with self._timed():
-                row = self._download(self._row(index, move.layer))
-                intact = torch.equal(form.seal(row), form.checksum(row, move.expert))
-            if not intact:
-                raise TransferError(f"expert {move.expert} of layer {move.layer} arrived with a wrong checksum.")
-
-    @contextmanager
-    def _on_side(self, after: Any = None) -> Iterator[None]:
-        try:
-            with self._device.side(after):
-                yield
-        finally:
-            self._device.finish()
-
-    @contextmanager
-    def _timed(self) -> Iterator[None]:
-        began = time.perf_counter()
-        yield
-        self._staged_seconds += time.perf_counter() - began
-
-
-class StoreStaging(Staging):
-    """Experts come from the host store."""
-
-    _store: HostStore | None = None
-    _pinned: torch.Tensor | None = None
-
-    def open(self, layout: np.ndarray, membership: Membership, keep: bool = False) -> None:
-        hosts, kept = find_hosts(membership), all(membership.gather(keep and self._store is not None))
-        if kept and self._store:
-            self._store.regroup(membership, hosts)
-        else:
-            self._store = None  # first, so that the host need not hold two
-            self._store = HostStore(self.formats, self._engine.num_experts, membership, hosts)
-        # Pinning the store itself would lock every expert in memory; a pinned copy of the pool is bounded.
-        if self._pinned is None and not self._device.is_host:
-            self._pinned = self._device.pinned(tuple(self._pool.shape), torch.uint8)
-        self.refresh(layout, not kept)
-
-    def stored(self, layer: int, expert: int) -> torch.Tensor | None:
-        return self._store.rows[layer][expert] if self._store else None
-
-    def refresh(self, layout: np.ndarray, weights_changed: bool) -> None:
-        super().refresh(layout, weights_changed)
-        if weights_changed and self._store:
-            self._store.fill(self._engine, layout, self._device, self._checksum)
-
-    def release(self) -> None:
-        super().release()
-        self._store = self._pinned = None
-
-    def _fetch(self, commit: Commit) -> None:
-        assert self._store is not None
-        for index, move in enumerate(commit.arriving):
-            row = self._store.rows[move.layer][move.expert]
-            landing = (self._pool if self._pinned is None else self._pinned)[index, : len(row)]
-            copy_bytes(landing, row)
-            if self._pinned is not None:
-                self._row(index, move.layer).copy_(landing, non_blocking=True)
+def _addresses(weights: dict[int, Weights], moves: Sequence[Move]) -> list[Any]:
+    slots = (part[move.slot] for move in moves for part in weights[move.layer].values())
+    return [(slot.data_ptr(), slot.stride()) for slot in slots]
 
 
 def check_transfer_group(group: Any, membership: Membership, device: torch.device) -> None:
@@ -250,96 +82,332 @@ def start_exchange(group: Any, sends: Transfers, receives: Transfers) -> list[An
     return dist.batch_isend_irecv(operations) if operations else []
 
 
-class PeerStaging(Staging):
-    """Experts come from the ranks that hold them.
+class Staging:
+    """Its device memory is allocated here, and again only if the experts' tensors take another form."""
 
-    They travel over gloo, through pinned memory: a second device communicator that ran beside the engine's could
-    deadlock with it. An engine's `transfer_group` sends from device to device, in line with the forward passes.
-    """
-
-    _halves = 2
+    hosts: Sequence[int]
 
     def __init__(
-        self, engine: Engine, device: Device, staging_bytes: int | None, checksum: bool, transfer_group: Any
+        self, engine: Engine, device: Device, options: MoveOptions, health: Health, transfer_group: Any = None
     ) -> None:
-        self._transfer_group = transfer_group
-        self._through_host = transfer_group is None and not device.is_host
-        super().__init__(engine, device, staging_bytes, checksum)
+        if transfer_group is not None and options.source == "host":
+            raise InvalidArgumentError(
+                'transfer_group carries no experts with source="host". Leave out one of the two.'
+            )
+        self._engine, self._device, self._options, self._health = engine, device, options, health
+        self._transfer_group, self._halves = transfer_group, 1 if transfer_group is None else 2
+        self.store: HostStore | None = None
+        self.from_store = False  # whether commits take their experts from it; the same on all ranks
+        self.linked = False
+        self.reformat(self.read_formats())
+        if (options.staging_bytes or self._pool.nbytes) < self._pool.nbytes:
+            raise InvalidArgumentError(
+                f"staging_bytes is {options.staging_bytes}, too small to move an expert. "
+                f"Give at least {self._pool.nbytes}."
+            )
+        self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._tables: Any = None
+        self._released = device.mark()
+        # Only commits that were applied count, or plans that were dropped would make moves look dear.
+        self._staged_seconds, self._seconds, self._timed_experts = 0.0, 0.0, 0
+        self.bytes_moved = self._overtaken = 0
 
-    def _pool_rows(self) -> int:
-        return self.capacity * (1 if self._through_host else 2)
+    def read_formats(self) -> list[RowFormat]:
+        return [RowFormat(self._engine.weights(layer)) for layer in range(len(self._engine.start_layout))]
 
-    def open(self, layout: np.ndarray, membership: Membership, keep: bool = False) -> None:
-        self._rank, self.hosts = membership.rank, find_hosts(membership)
-        # The engine's group serves once: a second opening means that it broke, or that the ranks have changed.
-        given, self._transfer_group = self._transfer_group, None
-        direct = all(membership.gather(given is not None))
-        if direct:
-            check_transfer_group(given, membership, self._device.torch)
-        elif given is not None:
-            log.warning("not every rank has a transfer_group, so experts travel through host memory")
-        self._group = given if direct else membership.new_gloo("experts")
-        self._through_host = not direct and not self._device.is_host
-        # What arrives, and then what this rank sends.
-        shape = 2 * self.capacity, self._pool.shape[1]
-        self._wire = self._device.pinned(shape, torch.uint8) if self._through_host else self._pool
-        self.refresh(layout, True)
-        self._sends: list[tuple[torch.Tensor, int]] = []
-        self._receives: list[tuple[torch.Tensor, int]] = []
-        self._waits: list[Any] = []
-        self._exchanged: Any = None
-        self._failure: RuntimeError | None = None
+    def reformat(self, formats: list[RowFormat]) -> None:
+        """Size the pool for `formats`. `link` must follow."""
+        engine, device, options = self._engine, self._device, self._options
+        row, slots = max(form.size for form in formats), len(formats) * np.shape(engine.start_layout)[2]
+        fitting = (options.staging_bytes or DEFAULT_STAGING_BYTES) // (row * self._halves)
+        capacity = max(1, min(fitting, slots))
+        # What arrives, and then what this rank sends from device to device.
+        shape = capacity + (self._halves - 1) * most_sent(capacity), row
+        self.release()  # first, so that the device need not hold two
+        self._pool = device.zeros(shape, torch.uint8)
+        self._pinned = None if device.is_host else device.pinned((capacity, row), torch.uint8)
+        self._host_row = device.pinned((row,), torch.uint8) if options.checksum else None
+        # A slot in a private format is written from a buffer of that format. Layers that are alike share them.
+        for layer in range(len(formats)):
+            for name, part in engine.weights(layer).items():
+                if (form := private_format(part[0])) is not None and _kind(name, part[0]) not in self._formatted:
+                    plain = device.zeros(tuple(part[0].shape), part[0].dtype)
+                    self._formatted[_kind(name, part[0])] = [in_format(plain, form) for _ in range(capacity)]
+        self.pool_bytes = self._pool.nbytes + sum(one.nbytes for kind in self._formatted.values() for one in kind)
+        self.formats, self.capacity = formats, capacity
+        self.expert_bytes = max(form.expert_bytes for form in formats)
 
     def release(self) -> None:
-        super().release()
-        self._wire, self._sends, self._receives = self._pool, [], []
+        """Let go of the large buffers. A staged commit can still be applied."""
+        self._pool, self._pinned = torch.empty(0), None
+        self._formatted: dict[tuple[Any, ...], list[torch.Tensor]] = {}
+        self._outboxes: dict[int, torch.Tensor] = {}  # the rows that each rank of this host has packed
+        self._sends: list[tuple[torch.Tensor, int]] = []
+        self._receives: list[tuple[torch.Tensor, int]] = []
+        self.store, self.from_store, self.linked, self.capacity = None, False, False, 0
 
-    def _fetch(self, commit: Commit) -> None:
-        rank, sizes = self._rank, [form.size for form in self.formats]
-        self._receives = [(self._wire[i, : sizes[move.layer]], move.sender) for i, move in enumerate(commit.arriving)]
-        self._sends = []
-        for index, move in enumerate((move for move in commit.moves if move.sender == rank), start=self.capacity):
-            form, row = self.formats[move.layer], self._wire[index, : sizes[move.layer]]
-            form.pack(
-                self._engine.weights(move.layer), commit.before[move.layer, rank].tolist().index(move.expert), row
-            )
-            if self._checksum:
-                self._device.finish()
-                form.seal(row).copy_(form.checksum(row if row.is_cpu else self._download(row), move.expert))
-            self._sends.append((row, move.rank))
+    @property
+    def transfer_seconds(self) -> float:
+        return self._seconds / self._timed_experts if self._timed_experts else 0.0
 
-    def exchange(self, commit: Commit) -> None:
+    def link(self, membership: Membership) -> None:
+        """Make the ways between the ranks anew. All call it together."""
+        self.linked, self._rank, self.hosts = False, membership.rank, find_hosts(membership)
+        self._direct = all(membership.gather(self._transfer_group is not None))
+        self._outboxes, self._waits, self._exchanged, self._failure = {}, list[Any](), None, ""
+        if self._direct:
+            check_transfer_group(self._transfer_group, membership, self._device.torch)
+            self._group, self._outboxes = self._transfer_group, {self._rank: self._pool[self.capacity :]}
+        else:
+            if self._transfer_group is not None:
+                log.warning("not every rank has a transfer_group, so experts travel through host memory")
+            self._transfer_group, self._group = None, membership.new_gloo("experts")
+            try:
+                self._share_outboxes(membership)
+            except NoRoomError as error:
+                log.warning("experts travel over gloo also within a host, since %s", error)
+                self.hosts = list(range(membership.size))
+                self._share_outboxes(membership)
+        self.linked = True
+
+    def _share_outboxes(self, membership: Membership) -> None:
+        near = [rank for rank, host in enumerate(self.hosts) if host == self.hosts[self._rank]]
+        shape = len(near), most_sent(self.capacity), self._pool.shape[1]
+        memory = SharedBytes(b"eplb-outboxes", int(np.prod(shape)), membership, self.hosts)
+        self._outboxes = dict(zip(near, memory.data.view(shape), strict=True))
+
+    def leave_group(self) -> None:
+        """The engine's group has broken, or its ranks have changed."""
+        self._transfer_group, self.linked = None, False
+
+    def follow_forward_stream(self) -> None:
+        """The engine has used the slots."""
+        self._released = self._device.mark()
+
+    def reading(self) -> AbstractContextManager[None]:
+        """A block in which the daemon thread may read the slots."""
+        return self._on_side(after=self._released)
+
+    def stage(self, commit: Commit) -> Readiness:
+        layers = sorted({move.layer for move in commit.moves})
+        weights, store = self._weights(commit.moves), self.store if self.from_store else None
+        self._copies, self._staged_seconds = [], 0.0
+        if not (self.linked and self._fit(weights)) or (store and store.fills <= self._health.stale_fill):
+            return Readiness.REOPEN
+        # The pool and the spare tables are free when the last commit's copies have run, not when they were queued.
+        with self.reading():
+            self._tables = self._engine.prepare(commit.layout, layers)
+        with self._timed(), self._on_side():
+            if store is None:
+                self._pack(commit.moves, weights, watch=True)
+                return Readiness.PACKED
+            if not self._fetch(commit, weights, store):
+                self._health.stale_fill = store.fills
+                return Readiness.REOPEN
+        self._list_copies(commit.arriving, weights)
+        return Readiness.STAGED
+
+    def _weights(self, moves: Iterable[Move]) -> dict[int, Weights]:
+        """Of the layers in which this rank gives or takes an expert."""
+        layers = {move.layer for move in moves if self._rank in (move.rank, move.sender)}
+        return {layer: self._engine.weights(layer) for layer in layers}
+
+    def _fit(self, weights: dict[int, Weights]) -> bool:
+        return all(self.formats[layer].fits(each) for layer, each in weights.items())
+
+    def _fetch(self, commit: Commit, weights: dict[int, Weights], store: HostStore) -> bool:
+        """Whether the store is right about what arrives here, and about the experts that this rank vouches for."""
+        for index, move in enumerate(commit.arriving):
+            self._upload(index, store.rows[move.layer][move.expert])
+        self._given = self._fingerprints({move for move in commit.moves if move.sender == self._rank}, weights)
+        return all(
+            digest_of(found) == store.digests[move.layer, move.expert] for move, found in self._given.items()
+        ) and all(
+            store.is_intact(weights[move.layer], move.layer, move.expert, self._pool[index])
+            for index, move in enumerate(commit.arriving)
+        )
+
+    def _fingerprints(self, moves: Iterable[Move], weights: dict[int, Weights]) -> dict[Move, list[int]]:
+        """Of the slots that they come from."""
+        found: dict[Move, list[int]] = {}
+        for layer, tensors in weights.items():
+            here = [move for move in moves if move.layer == layer]
+            found.update(zip(here, self.formats[layer].fingerprints(tensors, [m.source for m in here]), strict=True))
+        return found
+
+    def _upload(self, index: int, row: torch.Tensor) -> None:
+        """Into the pool, from wherever it has arrived."""
+        landing = self._landing(index)[: len(row)]
+        if landing.data_ptr() != row.data_ptr():
+            copy_bytes(landing, row)
+        if landing.device != self._pool.device:
+            self._pool[index, : len(row)].copy_(landing, non_blocking=True)
+
+    def _landing(self, index: int) -> torch.Tensor:
+        return (self._pool if self._pinned is None or self._direct else self._pinned)[index]
+
+    def _pack(self, moves: Sequence[Move], weights: dict[int, Weights], watch: bool) -> None:
+        """Fill this rank's outbox, and list where its arrivals will be. With `watch`, note what was given."""
+        self._sends, self._receives, self._given, self._arrivals = [], [], {}, list[torch.Tensor]()
+        packed = [0] * len(self.hosts)
+        for move in (move for move in moves if move.expert >= 0):
+            size, place = self.formats[move.layer].size, packed[move.sender]
+            packed[move.sender] += 1
+            is_near = move.sender == move.rank if self._direct else self.hosts[move.sender] == self.hosts[move.rank]
+            if move.sender == self._rank:
+                self._pack_one(move, weights[move.layer], row := self._outboxes[self._rank][place, :size], watch)
+                self._sends += [] if is_near else [(row, move.rank)]
+            if move.rank == self._rank:
+                row = (self._outboxes[move.sender][place] if is_near else self._landing(len(self._arrivals)))[:size]
+                self._receives += [] if is_near else [(row, move.sender)]
+                self._arrivals.append(row)
+
+    def _pack_one(self, move: Move, weights: Weights, outgoing: torch.Tensor, watch: bool) -> None:
+        form = self.formats[move.layer]
+        # Nothing has arrived yet, so the pool is free.
+        row = outgoing if outgoing.device == self._pool.device else self._pool[0, : form.size]
+        if move.source >= 0:
+            form.pack(weights, move.source, row)
+        else:
+            assert self.store is not None
+            row.copy_(self.store.rows[move.layer][move.expert])
+            if not self.store.is_intact(weights, move.layer, move.expert, row):
+                raise LayoutError(
+                    f"no copy is left of expert {move.expert} of layer {move.layer}: the host's is damaged."
+                )
+        if watch:  # of the copy, since the slot may be written while it is read
+            self._given[move] = form.row_fingerprints(weights, row)
+        if row is not outgoing:
+            bounced = self._landing(0)[: form.size].copy_(row, non_blocking=True)
+            self._device.finish()
+            copy_bytes(outgoing, bounced)
+        if self._options.checksum:
+            form.seal(outgoing).copy_(form.checksum(self._on_host(outgoing), move.expert))
+
+    def exchange(self, commit: Commit | None = None) -> None:
         try:
             self._waits = start_exchange(self._group, self._sends, self._receives)
-            if not self._wire.is_cpu:
+            if self._direct and not self._device.is_host:
                 # This makes the forward stream wait, not the host. So the transfer starts after the last pass and
                 # ends before the next, and never holds the device while one of the engine's collectives needs it.
                 for work in self._waits:
                     work.wait()
                 self._waits, self._exchanged = [], self._device.mark()
         except RuntimeError as error:
-            self._failure = error  # for the daemon thread: the forward pass must not raise
+            self._failure = str(error)  # for the daemon thread: the forward pass must not raise
 
     def receive(self, commit: Commit) -> None:
-        waits, failure, self._waits, self._failure = self._waits, self._failure, [], None
+        self._receive(commit.arriving)
+
+    def _receive(self, arriving: Sequence[Move]) -> None:
+        waits, failure, self._waits, self._failure = self._waits, self._failure, [], ""
         try:
             if failure:
-                raise failure
+                raise RuntimeError(failure)
             with self._timed(), self._on_side(after=self._exchanged):
                 for work in waits:
-                    work.wait()
-                for index, (row, _) in enumerate(self._receives if self._through_host else []):
-                    self._pool[index, : len(row)].copy_(row, non_blocking=True)
+                    work.wait(timedelta(seconds=self._options.timeout))
+                for index, row in enumerate(self._arrivals):
+                    self._upload(index, row)
         except RuntimeError as error:
+            self.leave_group()
             raise TransferError(f"the exchange with other ranks failed: {error}") from error
-        self._make_ready(commit)
+        self._verify(arriving)
+        if self._fit(weights := self._weights(arriving)):
+            self._list_copies(arriving, weights)
 
+    def _list_copies(self, arriving: Sequence[Move], weights: dict[int, Weights]) -> None:
+        """So that `apply` has only those to do."""
+        self._copies, self._targets = [], _addresses(weights, arriving)
+        with self._on_side():
+            for index, move in enumerate(arriving):
+                parts = self.formats[move.layer].parts(weights[move.layer], move.slot, self._pool[index])
+                for name, live, staged in parts:
+                    if (form := private_format(live)) is None:
+                        self._copies.append((as_bits(live), as_bits(staged)))
+                    else:
+                        buffer = self._formatted[_kind(name, live)][index]
+                        self._copies.append((live, buffer.copy_(in_format(staged, form), non_blocking=True)))
 
-def make_staging(
-    source: str, engine: Engine, device: Device, staging_bytes: int | None, checksum: bool, transfer_group: Any = None
-) -> Staging:
-    if source == "peer":
-        return PeerStaging(engine, device, staging_bytes, checksum, transfer_group)
-    if transfer_group is not None:
-        raise InvalidArgumentError('transfer_group carries experts only with source="peer". Pass that too.')
-    return StoreStaging(engine, device, staging_bytes, checksum)
+    def mark(self) -> Any:
+        return None if self._engine.pauses_for_writes else self._device.mark()
+
+    def is_current(self, commit: Commit, after: Any) -> bool:
+        if not self._fit(weights := self._weights(commit.moves)):
+            return False
+        if not self._copies or _addresses(weights, commit.arriving) != self._targets:  # the storage was replaced
+            self._list_copies(commit.arriving, weights)
+        with self._on_side(after):
+            found = self._fingerprints(self._given, weights)
+        for move in (move for move in found if found[move] != self._given[move]):
+            self._overtaken += 1
+            if self._overtaken % _MOST_OVERTAKEN == 0:
+                name = self.formats[move.layer].names[np.not_equal(found[move], self._given[move]).argmax()]
+                self._health.note(f"no move can be committed, since {name} of layer {move.layer} changes at each step")
+            return False
+        return True
+
+    def apply(self, commit: Commit) -> None:
+        with self._timed():
+            self._write_slots()
+            with torch.inference_mode():
+                self._engine.install(self._tables)
+        self._released, self._overtaken = self._device.mark(), 0
+        if commit.arriving:
+            self._seconds += self._staged_seconds
+            self._timed_experts += len(commit.arriving)
+        self.bytes_moved += commit.counts * sum(self.formats[move.layer].expert_bytes for move in commit.arriving)
+
+    def _write_slots(self) -> None:
+        with torch.inference_mode():
+            for live, staged in self._copies:
+                live.copy_(staged, non_blocking=True)
+        self._copies = []
+
+    def carry(self, moves: Sequence[Move], membership: Membership) -> None:
+        """Make one commit's moves at once, and leave the tables. All ranks call it together, while none serves."""
+        weights = self._weights(moves)
+
+        def pack() -> None:
+            if not self._fit(weights):
+                raise TransferError("the experts' tensors changed their form while they were moved.")
+            with self._on_side(after=self._device.mark()):
+                self._pack(moves, weights, watch=False)
+
+        def receive() -> None:
+            self.exchange()
+            self._receive([move for move in moves if move.rank == self._rank and move.expert >= 0])
+
+        membership.together(pack)
+        membership.together(receive)
+        self._write_slots()
+        self.follow_forward_stream()
+
+    def _on_host(self, row: torch.Tensor) -> torch.Tensor:
+        if row.is_cpu or self._host_row is None:
+            return row
+        with self._on_side():
+            return self._host_row[: len(row)].copy_(row, non_blocking=True)
+
+    def _verify(self, arriving: Sequence[Move]) -> None:
+        for index, move in enumerate(arriving if self._options.checksum else []):
+            form = self.formats[move.layer]
+            with self._timed():
+                row = self._on_host(self._pool[index, : form.size])
+                intact = torch.equal(form.seal(row), form.checksum(row, move.expert))
+            if not intact:
+                raise TransferError(f"expert {move.expert} of layer {move.layer} arrived with a wrong checksum.")
+
+    @contextmanager
+    def _on_side(self, after: Any = None) -> Iterator[None]:
+        try:
+            with self._device.side(after):
+                yield
+        finally:
+            self._device.finish()
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._staged_seconds += time.perf_counter() - began

@@ -1,11 +1,12 @@
 """How the ranks come to commit between the same two forward passes. No torch, no I/O and no threads.
 
-Two rules make it safe, and all the rest only makes it quick:
+Three rules make it safe, and all the rest only makes it quick:
 
 1. A round is won only if every rank is inside `step()` at once, after the same pass. The engine's count of passes
    shows that. Without a count, a rank comes only when its passes have finished on the device: no pass can finish
    before every rank has started it.
 2. A rank that has come does not leave until it knows the verdict, from rank 0 or from the store. Otherwise it raises.
+3. A rank comes to a commit only if the experts that it gave to others are still what its slots hold.
 
 Orders flow down a tree from rank 0, and ballots are merged on their way up.
 """
@@ -41,6 +42,7 @@ class Order(NamedTuple):
     steps: int = 0  # the most that any rank has reported
     absent: int = -1  # a rank that missed the last round's meeting
     cut: bool = False  # set on the way down: a link towards rank 0 is broken
+    stale_fill: int = 0  # as in `Health`; it travels here so that it outlives the rank that found it
 
 
 class Ballot(NamedTuple):
@@ -55,6 +57,7 @@ class Ballot(NamedTuple):
     steps: int = 0
     absent: int = -1
     apart: bool = False  # the no is because the ranks are not at one place
+    stale_fill: int = 0
 
 
 def parent_of(rank: int, fan_out: int = FAN_OUT) -> int | None:
@@ -77,17 +80,18 @@ def merge(one: Ballot, other: Ballot) -> Ballot:
         max(one.steps, other.steps),
         max(one.absent, other.absent),
         apart,
+        max(one.stale_fill, other.stale_fill),
     )
 
 
 def next_round(order: Order, answer: Ballot, won: bool = False) -> Order:
-    steps = max(order.steps, answer.steps)
-    return Order(order.round + 1, IDLE, won=order.round if won else order.won, steps=steps, absent=answer.absent)
+    steps, last_won = max(order.steps, answer.steps), order.round if won else order.won
+    return Order(order.round + 1, IDLE, won=last_won, steps=steps, absent=answer.absent, stale_fill=answer.stale_fill)
 
 
 def next_order(order: Order, answer: Ballot) -> Order | None:
     """What rank 0 orders once `answer` has come up. Only the store can turn a full meeting into a yes."""
-    number, call, commit, readiness, _, won, steps, _, _ = order
+    number, call, commit, readiness, _, won, steps = order[:7]
     if call == IDLE:
         return Order(number, ASK, answer.commit, answer.readiness, 0, won, steps) if answer.commit else None
     if call == MEET and answer.apart:
@@ -168,7 +172,9 @@ class Vote:
             self._io.send(peer, self.order)
 
     def _obey(self, order: Order) -> None:
-        before, self.order = self.order, order
+        before, self.order, health = self.order, order, self._migration.health
+        if order.stale_fill > health.stale_fill:
+            health.stale_fill = order.stale_fill
         for child in self._children:
             self._io.send(child, order)
         if order.call != before.call or order.round != before.round:
@@ -196,7 +202,8 @@ class Vote:
             ready = not (self._rest or self.in_doubt)
             commit, readiness = self._migration.offer(self._steps) if ready else (0, 0)
             if order.call == IDLE:
-                self._own = Ballot(order.round, IDLE, commit, readiness, 0, -1, self._steps_at_order)
+                stale = self._migration.health.stale_fill
+                self._own = Ballot(order.round, IDLE, commit, readiness, steps=self._steps_at_order, stale_fill=stale)
             elif commit != order.commit or order.cut or self._refused == order.round:
                 return self._refuse()
             elif order.call == ASK and self._own is None:
@@ -275,6 +282,13 @@ class Vote:
                 self._awaits_device = False
             if self._is_over(number):
                 return None
+        if self.order.readiness == Readiness.STAGED:
+            check = self._migration.ask_for_check()
+            yield from self._wait(lambda: check.passed is not None or self._is_over(number), self._most_wait)
+            if self._is_over(number):
+                return None
+            if not check.passed:
+                return self._refuse()
         if not self._migration.freeze(self.order.commit, self.order.readiness):
             return self._refuse()
         return (yield from self._meet(self.order))
@@ -288,6 +302,7 @@ class Vote:
         try:
             passes = -1 if self._passes is None else self._passes
             self._own = Ballot(order.round, MEET, order.commit, order.readiness, 0, passes, self._steps)
+            self._own = self._own._replace(stale_fill=self._migration.health.stale_fill)
             self._pass_up()
             if (yield from self._verdict(order)):
                 waited = self._io.now() - began
@@ -319,8 +334,8 @@ class Vote:
             return self.order.won == number
         return bool((yield partial(self._io.decide, number, False)))
 
-    def _wait(self, until: Callable[[], bool]) -> Generator[Need, Any, bool]:
-        deadline = self._io.now() + self._wait_seconds
+    def _wait(self, until: Callable[[], bool], seconds: float = 0) -> Generator[Need, Any, bool]:
+        deadline = self._io.now() + (seconds or self._wait_seconds)
         while not until():
             if (left := deadline - self._io.now()) <= 0:
                 return False

@@ -13,21 +13,22 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import psutil
 
 from eplb.core import LayoutError, TransferError
 
-from ._membership import Membership
+from ._membership import Membership, within
 from ._migration import Migration
-from ._vote import Ballot, Order, Vote, children_of, parent_of
+from ._vote import LEAST_WAIT_SECONDS, Ballot, Order, Vote, children_of, parent_of
 
 log = logging.getLogger("eplb.worker")
 
 
 _KEY = "verdict"
-_FRAME = struct.Struct("<9q")
+_FRAME = struct.Struct("<10q")
 _TOKEN_BYTES = _FRAME.size - 8  # a child's first frame is its parent's token and its own rank
 _MOST_STRANGERS = 16
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.05, 5.0
@@ -230,8 +231,8 @@ class Verdicts:
     won without the rank that still asks about this one.
     """
 
-    def __init__(self, store: Any) -> None:
-        self._store = store
+    def __init__(self, store: Any, timeout: float) -> None:
+        self._store, self._timeout = store, timeout
         self._seen = b""
 
     def decide(self, number: int, yes: bool) -> bool:
@@ -243,7 +244,8 @@ class Verdicts:
                 decided, won = map(int, (self._seen or b"0 0").split())
                 if decided >= number:
                     return won == number
-                self._seen = self._store.compare_set(_KEY, self._seen, b"%d %d" % (number, number if yes else won))
+                verdict = b"%d %d" % (number, number if yes else won)
+                self._seen = within(self._timeout / 2, partial(self._store.compare_set, _KEY, self._seen, verdict))
         except RuntimeError as error:
             raise LayoutError(
                 f"this rank cannot learn whether the others switched layout, since the group's store failed: {error}"
@@ -252,7 +254,8 @@ class Verdicts:
     def _reachable(self) -> bool:
         """Asked first, because a write that fails leaves its outcome unknown, and that ends serving."""
         try:
-            self._store.check([_KEY])
+            # Soon enough for the others to hear a no, before they turn to the store themselves.
+            within(min(LEAST_WAIT_SECONDS, self._timeout / 2) / 2, lambda: self._store.check([_KEY]))
         except RuntimeError as error:
             log.warning("the layout stays, since the group's store cannot be reached: %s", error)
             return False
@@ -276,7 +279,7 @@ class Voter:
         """`won_unheard` is called for a yes that came from the store, which does not say how far the others counted."""
         self._changed = threading.Condition()
         self._tree = Tree(membership, self._changed)
-        self._verdicts, self._won_unheard = Verdicts(membership.store), won_unheard
+        self._verdicts, self._won_unheard = Verdicts(membership.store, membership.timeout), won_unheard
         # With these five and `decide` it is the vote's `VoteIO`.
         self.now, self.send = time.monotonic, self._tree.send
         self.wait_for_device, self.catch_up, self.missed = wait_for_device, catch_up, missed

@@ -24,12 +24,14 @@ from eplb.worker import (
     Device,
     DynamicDispatcher,
     ExpertLoadCollector,
+    Health,
     Membership,
     Migration,
+    MoveOptions,
+    Staging,
     attach,
     copy_bytes,
     device_api,
-    make_staging,
     start_layout,
 )
 from eplb.worker.native import NativeEngine, Router, reorder
@@ -186,7 +188,7 @@ def _overlap(transfer: Callable[[], object], device: torch.device) -> float:
 
 
 def _staging(device: torch.device) -> dict[str, Any]:
-    """Stage experts beside a copy from warm memory. The first time, this rank also has to map their pages."""
+    """Bring experts from another rank's slots into the pool, beside a copy from warm memory."""
     rank, ranks, process = dist.get_rank(), dist.get_world_size(), psutil.Process()
     experts = _STAGED_SLOTS * ranks
     layers = _layers(_STAGED_LAYERS, experts, 0, _EXPERT_BYTES // 4, device)
@@ -204,10 +206,15 @@ def _staging(device: torch.device) -> dict[str, Any]:
             migration = Migration(start, experts, rank, staging, wake=lambda: None)
             migration.propose(0, plan)
             migration.advance()
+            membership.gather(None)  # as the meeting that starts the exchange
+            if migration.freeze(*(offer := migration.offer(0))):
+                migration.settle(offer[1], 0)
+            migration.advance()
 
     before = private_bytes()
-    staging = make_staging("host", NativeEngine(layers, rank, ranks), Device(device), size + 4096, checksum=False)
-    staging.open(start, Membership(None, timeout=120))
+    membership, options = Membership(None, timeout=120), MoveOptions(staging_bytes=size + 4096)
+    staging = Staging(NativeEngine(layers, rank, ranks), Device(device), options, Health())
+    staging.link(membership)
     grown = private_bytes() - before
     sources = [Device(device).pinned((size,), torch.uint8) for _ in layers]
     target = torch.zeros(size, dtype=torch.uint8, device=device)

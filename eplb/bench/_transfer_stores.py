@@ -94,7 +94,7 @@ class HostBackend(_RowBackend):
     def open(self) -> None:
         super().open()
         hosts = find_hosts(self.group)
-        store = HostStore(self._formats, 1, self.group, hosts)
+        store = HostStore(self._formats, 1, self.group)
         self._stored = [store.rows[index][0] for index in range(len(self._rows))]
         self._two_hosts = hosts[WRITER] != hosts[READER]
 

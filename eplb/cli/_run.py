@@ -28,7 +28,7 @@ def run(
     ] = None,
     mode: Annotated[str, Option(help="a2a (all-to-all) or ag (all-gather).")] = "a2a",
     dispatch: Annotated[str, Option(help="split (share each step between replicas) or static (even).")] = "split",
-    source: Annotated[str, Option(help="Where moved experts come from: host (shared memory) or peer.")] = "host",
+    source: Annotated[str, Option(help="Where moved experts come from: auto, host or peer.")] = "auto",
     interval: Annotated[int, Option(help="Steps per report.")] = 8,
     device: Annotated[str, Option(help="cpu, cuda or npu.")] = "cpu",
     dtype: Annotated[str | None, Option(help="Default: float32 on the CPU, else the checkpoint's.")] = None,

@@ -26,7 +26,7 @@ class RunConfig:
     spare_slots: int = 1
     mode: str = "a2a"
     dispatch: str = "split"
-    source: str = "host"
+    source: str = "auto"
     interval: int = 8
     device: str = "cpu"
     dtype: str | None = None
@@ -42,7 +42,7 @@ class RunConfig:
     def __post_init__(self) -> None:
         check_choice("--mode", self.mode, MODES)
         check_choice("--dispatch", self.dispatch, ("split", "static"))
-        check_choice("--source", self.source, ("host", "peer"))
+        check_choice("--source", self.source, ("auto", "host", "peer"))
         check_choice("--device", self.device, ("cpu", "cuda", "npu"))
         check_choice("--dtype", self.dtype or "auto", ("auto", "float32", "bfloat16", "float16"))
         for name in ("ranks", "max_new_tokens", "batch_size", "steps", "interval", "spare_slots"):
@@ -62,7 +62,7 @@ class RunConfig:
         for flag, given, reason in (
             ("--verify for a --model", self.model and self.verify, "a dead rank takes its logits with it"),
             ("--device", self.device != "cpu", "it runs only on the CPU"),
-            ("--source peer", self.source != "host", "a dead rank's experts come from the host store"),
+            ("--source peer", self.source == "peer", "a dead rank's experts come from the host store"),
             ("--no-balance", not self.balance, "the balancer does the regrouping"),
             ("--record", self.record, "a dead rank takes its counts with it"),
             ("--self-test", self.self_test, "a replacement could not repeat it"),

@@ -16,7 +16,6 @@ from eplb.integrations.sglang._policy import SGLANG
 
 pytestmark = pytest.mark.usefixtures("stand_ins")
 
-MEGA_MOE = [type("DeepGemmMegaMoE", (), {})()] * 2  # it has no router, and no configuration of its own
 FROM_LOGITS = {"output_format": TopKOutputFormat.BYPASSED, "kernel": "flashinfer_trtllm"}
 
 
@@ -35,7 +34,7 @@ class NewerMetadata(ExpertLocationMetadata):
         ("vllm", {"lora_config": Plain(target_modules=["o_proj", "experts"])}, "LoRA.*--lora-target-modules"),
         ("vllm", {"rebalance": False}, "rebalance false.*EPLB_OBSERVE_ONLY=1"),
         ("vllm", {"moe_layers": []}, "no experts that can be moved.*--model-impl transformers"),
-        ("vllm", {"moe_layers": MEGA_MOE, "dispatch": "level"}, "level and DeepGemmMegaMoE.*--moe-backend"),
+        ("vllm", {"mega_moe": True, "dispatch": "level"}, "level and DeepGemmMegaMoE.*--moe-backend"),
         ("sglang", {"enable_eplb": False}, "Add --enable-eplb"),
         ("sglang", {"elastic_ep_backend": "mooncake"}, "--elastic-ep-backend.*Drop it"),
         ("sglang", {"ep_dispatch_algorithm": "lp"}, "--ep-dispatch-algorithm lp.*Drop it"),
@@ -85,7 +84,7 @@ def test_a_missing_key_or_file_is_named_before_the_weights_load(variables, cause
     ("engine", "settings"),
     [
         ("vllm", {"lora_config": Plain(target_modules=["qkv_proj"])}),
-        ("vllm", {"moe_layers": MEGA_MOE, "tensor_parallel_size": 2}),
+        ("vllm", {"mega_moe": True, "tensor_parallel_size": 2}),
         ("sglang", FROM_LOGITS | {"quant_method": type("Fp8MoEMethod", (), {})()}),
         ("sglang", FROM_LOGITS | {"scheme": type("CompressedTensorsW8A8Fp8MoE", (), {})()}),
         ("sglang", FROM_LOGITS | {"kernel": "flashinfer_mxfp4", "quant_method": Plain(_fi_kernel="cutlass_sm90")}),

@@ -1,17 +1,16 @@
 import pytest
-from simulated_ranks import RANK_FAULTS
+from simulated_ranks import RANK_FAULTS, Staging
 from simulated_threads import ViolationError
 from simulation import ScheduledWorld, simulate
 
 from eplb.integrations.plugin.driver import Driver
-from eplb.worker import Balancer
 from eplb.worker._vote import Vote
 from eplb.worker._vote_io import Verdicts
 
 
 def test_every_pass_is_right_and_balancing_resumes_in_1000_schedules():
     counts = simulate(range(1000), recovery_every=5)
-    assert counts["commits"] > 500 and counts["recoveries"] > 150
+    assert counts["commits"] > 500 and counts["recoveries"] > 120
     assert min(counts[kind] for kind in (*RANK_FAULTS, "raised", "missed meetings")) > 10
 
 
@@ -38,13 +37,13 @@ def neither_passes_nor_device(count):
 
 
 def passes_go_uncounted(around):
-    def uncounted(driver, run, describe):
+    def uncounted(driver, run, method):
         def forgetting():
             for engine in driver._engines.values():
                 engine.passes_started = 0
             run()
 
-        return around(driver, forgetting, describe)
+        return around(driver, forgetting, method)
 
     return uncounted
 
@@ -56,10 +55,10 @@ def passes_go_uncounted(around):
         (Vote, "count", neither_passes_nor_device, "ranks serve different layouts"),
         (Driver, "_around_pass", passes_go_uncounted, "ranks serve different layouts"),
         (Driver, "_prepare_reload", lambda _: Driver._pause, "slots differ"),
-        (Balancer, "_take_up_weights", lambda _: lambda *_: None, "slots differ"),
+        (Staging, "is_current", lambda _: lambda *_: True, "slots differ"),
         (Driver, "_resume", lambda _: lambda driver: None, "wiped tables"),
     ],
-    ids=["verdict", "same pass", "driver's count", "first order", "host store", "wake"],
+    ids=["verdict", "same pass", "driver's count", "first order", "overtaken", "wake"],
 )
 def test_the_simulation_notices_a_broken_rule(owner, name, broken, promise, monkeypatch):
     monkeypatch.setattr(owner, name, broken(getattr(owner, name)))

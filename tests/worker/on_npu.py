@@ -5,7 +5,6 @@ import threading
 import time
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import stand_in_npu
 import torch
@@ -81,7 +80,7 @@ class Model(nn.ModuleList):
 def moves_in_many_commits(group, source, formatted=False):
     """The forward stream runs only at the end, so each commit is staged while the last one's copies still wait."""
     model = Model(group, formatted)
-    with model.attach(source=source, staging_bytes=128 if source == "host" else 512, checksum=True) as balancer:
+    with model.attach(source=source, staging_bytes=128, checksum=True) as balancer:
         model.move(1, lambda: None)
         assert balancer.status()["version"] > 1
         return model.holds_its_layout()
@@ -100,14 +99,14 @@ def reports_its_counts(group):
 def stores_reloaded_weights(group):
     model = Model(group)
     reloaded = experts(100).to("npu")
-    with model.attach() as balancer:
+    with model.attach(source="host") as balancer:
         with balancer.paused():
             pass
         # Straight to the store, since a resume has waits of its own that would hide this one.
         for layer in model:
             for slot, expert in enumerate(layer.dispatcher.layout[model.rank].tolist()):
                 layer.dispatcher.weights["w"][slot].copy_(reloaded[expert])
-        balancer._staging.refresh(np.stack([layer.dispatcher.layout for layer in model]), True)
+        balancer._slots.fill_store(balancer.layout)
         model.move(1, lambda: None)
         return model.holds_its_layout(100)
 
@@ -125,7 +124,7 @@ def test_the_side_stream_waits_for_the_forward_stream(name):
     assert all(on_ranks(2, WAITS[name]))
 
 
-@pytest.mark.parametrize("name", ["pool", "window", "store"])
+@pytest.mark.parametrize("name", ["pool", "window"])
 def test_the_stand_in_catches_a_missing_wait(name, monkeypatch):
     monkeypatch.setattr(stand_in_npu.Stream, "wait_event", lambda stream, event: None)
     assert not all(on_ranks(2, WAITS[name]))
@@ -141,7 +140,7 @@ def test_a_transfer_group_sends_from_device_to_device_in_line_with_the_forward_s
         for work in start_exchange(group, [(row.cpu(), peer) for row, peer in sends], landed):
             work.wait()
 
-        def wait():
+        def wait(*_):
             on_forward_thread.append(threading.get_ident() in forward_threads)
             for (row, _), (arrived, _) in zip(receives, landed, strict=True):
                 row.copy_(arrived, non_blocking=True)
@@ -160,7 +159,7 @@ def test_a_transfer_group_sends_from_device_to_device_in_line_with_the_forward_s
     assert all(on_ranks(2, body)) and on_forward_thread and all(on_forward_thread)
 
 
-def test_experts_from_the_store_pass_through_pinned_memory():
+def test_experts_pass_through_pinned_memory():
     def body(group):
         model = Model(group)
         with model.attach() as balancer:

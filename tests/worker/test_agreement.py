@@ -89,7 +89,7 @@ def test_a_large_plan_goes_as_several_commits_into_the_same_addresses(source):
             t for layer in engine.layers for t in (layer.dispatcher.state.table, *layer.dispatcher.weights.values())
         ]
         addresses, start = [tensor.data_ptr() for tensor in tensors], engine.layout
-        with engine.attach(source=source, staging_bytes=1800 if source == "peer" else 450) as balancer:
+        with engine.attach(source=source, staging_bytes=450) as balancer:
             engine.send(engine.plan(1))
             history, status = engine.serve_until(1), balancer.status()
         new = sum(len(np.setdiff1d(a[engine.rank], b[engine.rank])) for a, b in zip(engine.layout, start, strict=True))

@@ -24,7 +24,7 @@ def test_a_model_without_moe_layers_is_refused():
     ("options", "cause"),
     [
         ({"interval": 0}, "interval is 0"),
-        ({"source": "disk"}, "expected host or peer"),
+        ({"source": "disk"}, "expected auto, host or peer"),
         ({"staging_bytes": 10}, "too small"),
         ({"staging_bytes": 1e9 + 0.5}, "whole number"),
         ({"self_test": True}, "expected a function"),

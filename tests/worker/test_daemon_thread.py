@@ -115,7 +115,7 @@ def test_the_pool_door_balances_through_a_real_scheduler():
         assert not thread.is_alive()
         assert not np.array_equal(engine.layout, start)
         assert not balancer._link.connected
-        assert balancer._staging._store is None
+        assert balancer._staging.store is None
 
     with start_scheduler() as scheduler:
         host, port = scheduler.address.split(":")

@@ -14,21 +14,25 @@ SWAPPED = START[:, ::-1]
 class NotingMover:
     expert_bytes = 100
 
-    def __init__(self, capacity, hosts):
-        self.capacity, self.hosts, self.calls, self.failing = capacity, hosts, [], set()
+    hosts = (0, 0)
+
+    def __init__(self, capacity, readiness):
+        self.capacity, self.calls, self.failing = capacity, [], set()
+        self.answers = {"stage": readiness, "is_current": True}
 
     def __getattr__(self, name):
-        def call(_):
+        def call(*_):
             self.calls.append(name)
             if name in self.failing:
-                raise (RuntimeError if name == "reconnect" else TransferError)(name)
+                raise (RuntimeError if name == "reopen" else TransferError)(name)
+            return self.answers.get(name)
 
         return call
 
 
-def staged(capacity=12, hosts=None, **limit):
-    mover = NotingMover(capacity, hosts)
-    migration = Migration(START, 8, 0, mover, lambda: None, reconnect=mover.reconnect)
+def staged(capacity=12, exchanges=False, **limit):
+    mover = NotingMover(capacity, Readiness.PACKED if exchanges else Readiness.STAGED)
+    migration = Migration(START, 8, 0, mover, lambda: None, reopen=mover.reopen)
     migration.propose(0, SWAPPED, **limit)
     migration.advance()
     return migration, mover
@@ -46,7 +50,7 @@ def win(migration, step=1):
 @pytest.mark.parametrize("base_version", [0, 2])
 def test_a_plan_for_an_earlier_or_a_later_version_is_skipped(base_version):
     migration, _ = staged()
-    assert migration.live[1:] == (0, 0, 0, 0)
+    assert migration.live[1:] == (0, 0, 0, 0, 0)
     win(migration)
     assert (migration.live.version, migration.live.plans_committed, migration.live.experts_moved) == (1, 1, 12)
     migration.propose(base_version, START)
@@ -54,7 +58,7 @@ def test_a_plan_for_an_earlier_or_a_later_version_is_skipped(base_version):
 
 
 def test_only_the_staged_commit_can_be_frozen_and_only_a_frozen_one_applied():
-    migration, mover = staged(hosts=[0, 0])
+    migration, mover = staged(exchanges=True)
     commit, readiness = migration.offer(0)
     assert not migration.freeze(commit + 1, readiness) and not migration.freeze(commit - 1, readiness)
     assert not migration.freeze(commit, Readiness.STAGED)
@@ -73,26 +77,35 @@ def test_a_frozen_commit_is_not_replaced_by_a_new_plan():
 
 
 def test_exchanges_that_work_need_no_new_links():
-    migration, mover = staged(4, [0, 0])
+    migration, mover = staged(4, exchanges=True)
     assert [win(migration) for _ in range(6)] == [Readiness.PACKED, Readiness.STAGED] * 3
     assert mover.calls == ["stage", "exchange", "receive", "apply"] * 3
 
 
-def test_after_a_failed_exchange_the_ranks_connect_again_until_that_works():
-    migration, mover = staged(hosts=[0, 0])
-    mover.failing = {"receive", "reconnect"}
-    with pytest.raises(TransferError):
-        win(migration)
-    assert not migration.pending_plan
+def test_the_ranks_look_again_for_each_plan_until_that_works():
+    migration, mover = staged(exchanges=True)
+    migration.unstage()
+    migration.must_reopen, mover.failing = True, {"reopen"}
+    migration.advance()
+    assert win(migration) is Readiness.REOPEN and not migration.pending_plan
+    assert "dropped: reopen" in migration.health.last_error
+    mover.failing = set()
     migration.propose(0, SWAPPED)
     migration.advance()
-    assert [win(migration), win(migration)] == [Readiness.UNLINKED] * 2
-    mover.failing = set()
-    assert [win(migration) for _ in range(3)] == [Readiness.UNLINKED, Readiness.PACKED, Readiness.STAGED]
+    assert [win(migration) for _ in range(3)] == [Readiness.REOPEN, Readiness.PACKED, Readiness.STAGED]
+
+
+def test_a_commit_that_a_write_has_overtaken_is_staged_again():
+    migration, mover = staged(exchanges=True)
+    win(migration)
+    mover.answers["is_current"] = False
+    check = migration.ask_for_check()
+    migration.advance()
+    assert check.passed is False and migration.offer(1)[1] is Readiness.PACKED
 
 
 def test_a_pause_waits_for_an_exchange_that_has_begun():
-    migration, mover = staged(hosts=[0, 0])
+    migration, mover = staged(exchanges=True)
     assert migration.freeze(*migration.offer(0))
     migration.settle(Readiness.PACKED, 1)
     migration.unstage()
@@ -104,16 +117,16 @@ def test_a_copy_that_fails_half_way_is_remembered():
     mover.failing = {"apply"}
     with pytest.raises(TransferError):
         win(migration)
-    assert not migration._health.may_serve and migration.live.version == 0
+    assert not migration.health.may_serve and migration.live.version == 0
 
 
-@pytest.mark.parametrize(("hosts", "experts"), [(None, 1), ([0, 0], 2)])
-def test_a_tight_limit_moves_the_fewest_experts_and_rests_for_their_bytes(hosts, experts):
-    migration, _ = staged(hosts=hosts, max_bytes_per_step=25)
+@pytest.mark.parametrize("exchanges", [False, True])
+def test_a_tight_limit_moves_one_expert_and_rests_for_its_bytes(exchanges):
+    migration, _ = staged(exchanges=exchanges, max_bytes_per_step=25)
     while not migration.live.version:
         win(migration, step=0)
-    assert migration.live.experts_moved == experts
-    assert not migration.offer(4 * experts - 1)[0] and migration.offer(4 * experts)[0]
+    assert migration.live.experts_moved == 1
+    assert not migration.offer(3)[0] and migration.offer(4)[0]
 
 
 def test_a_plan_is_dropped_after_exactly_its_patience():
@@ -128,4 +141,4 @@ def test_a_plan_is_dropped_after_exactly_its_patience():
 
 @pytest.mark.parametrize(("capacity", "layers"), [(4, [0]), (7, [0]), (8, [0, 1]), (12, [0, 1, 2])])
 def test_a_commit_takes_as_many_whole_layers_as_fit(capacity, layers):
-    assert [move.layer for move in next_moves(START, SWAPPED, capacity)] == np.repeat(layers, 8).tolist()
+    assert [move.layer for move in next_moves(START, SWAPPED, capacity, [0, 0])] == np.repeat(layers, 8).tolist()

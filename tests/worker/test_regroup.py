@@ -24,9 +24,9 @@ def test_a_refill_moves_only_what_is_missing_and_fills_newcomers(survivors, expe
     check_layout(layout, experts)
     missing = (replica_counts(held, experts) == 0).sum(1)
     assert len(refills) == np.maximum(missing, joining * slots).sum()
-    for layer, expert, target, sender, slot in refills:
+    for layer, rank, target, expert, sender, slot in refills:
         assert held[layer, sender, slot] == layout[layer, sender, slot] == expert if slot >= 0 else sender < 2
-        held[layer][target] = expert
+        held[layer, rank, target] = expert
     assert np.array_equal(held, layout)
 
 
@@ -141,7 +141,7 @@ def test_a_rank_is_drained_and_filled_again_while_serving(source):
         engine = Engine(group, layers=2, dispatch="static")
         start = engine.layout
         drained = np.insert(random_layout((2, 2, 4), 8, 1), 1, -1, axis=1)
-        with engine.attach(source=source, staging_bytes=1800 if source == "peer" else 450):
+        with engine.attach(source=source, staging_bytes=450):
             engine.send(drained)
             engine.serve_until(1)
             engine()
@@ -173,7 +173,11 @@ def test_preparing_a_reload_puts_every_expert_into_the_slot_that_is_asked_for():
             engine.check()
             assert np.array_equal(engine.table, wanted)
             assert balancer.status()["version"] == 1
-            engine.move_to(engine.start_layout)
+            while not same_sets(engine.table.numpy(), engine.start_layout):  # by itself, and as no plan
+                balancer.step()
+                engine.check()
+            status = balancer.status()
+            assert (status["plans_committed"], status["experts_moved"], status["bytes_moved"]) == (0, 0, 0)
 
     on_ranks(2, body)
 

@@ -1,14 +1,12 @@
 """Moved experts arrive whole, from either source."""
 
 import itertools
-import sys
 import threading
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from thread_ranks import Engine, on_ranks, wait_until
+from thread_ranks import Engine, on_ranks
 from torch import nn
 
 from eplb import EplbError
@@ -16,12 +14,14 @@ from eplb.worker import (
     Device,
     DynamicDispatcher,
     ExpertLoadCollector,
+    Health,
     Membership,
     Migration,
+    MoveOptions,
     RowFormat,
-    _host_store,
+    Staging,
+    _memory,
     _staging,
-    make_staging,
 )
 from eplb.worker.native import NativeEngine
 
@@ -89,7 +89,7 @@ def test_any_dtype_and_stride_moves_bit_for_bit_with_its_scales(source):
 @SOURCES
 def test_ranks_on_several_hosts_get_experts_that_their_host_never_held(source, monkeypatch):
     host = threading.local()
-    monkeypatch.setattr(_host_store, "host_name", lambda: host.name)
+    monkeypatch.setattr(_memory, "host_name", lambda: host.name)
 
     def body(group):
         host.name = "aab"[group.rank()]
@@ -102,17 +102,16 @@ def test_ranks_on_several_hosts_get_experts_that_their_host_never_held(source, m
     on_ranks(3, body)
 
 
-@SOURCES
-def test_damaged_bytes_are_never_committed_and_the_next_plan_is(source):
+def test_damaged_bytes_are_never_committed_and_the_next_plan_is():
     def body(group):
         engine = Engine(group)
-        with engine.attach(source=source, checksum=True) as balancer:
+        with engine.attach(checksum=True) as balancer:
             staging = balancer._staging
 
-            def damage_once(commit):
+            def damage_once(arriving):
                 del staging._verify
                 staging._pool[0, 5] ^= 1
-                staging._verify(commit)
+                staging._verify(arriving)
 
             if engine.rank:
                 staging._verify = damage_once
@@ -135,8 +134,8 @@ def test_another_experts_intact_bytes_fail_the_checksum():
 
 def staging_of(engine):
     native = NativeEngine(engine, engine.rank, engine.group.size())
-    staging = make_staging("host", native, Device(torch.device("cpu")), None, False)
-    staging.open(engine.layout, Membership(engine.group, 60))
+    staging = Staging(native, Device(torch.device("cpu")), MoveOptions(), Health())
+    staging.link(Membership(engine.group, 60))
     return staging
 
 
@@ -151,6 +150,7 @@ def test_staging_that_is_never_committed_does_not_make_moves_look_dear(monkeypat
             migration = Migration(engine.layout, 8, engine.rank, staging, wake=lambda: None)
             migration.propose(0, engine.plan(1))
             migration.advance()
+        staging.receive(migration._commit)
         assert staging.transfer_seconds == 0
         staging.apply(migration._commit)
         return staging.transfer_seconds
@@ -169,10 +169,11 @@ def test_the_pool_the_bytes_and_the_time_per_expert_are_counted_exactly(monkeypa
         migration = Migration(engine.layout, 8, engine.rank, staging, wake=lambda: None)
         migration.propose(0, engine.plan(1))
         migration.advance()
+        staging.receive(migration._commit)
         staging.apply(migration._commit)
         arrived = len(migration._commit.arriving)
         assert staging.bytes_moved == arrived * (8 * 8 + 4 * 8) * 4
-        assert staging.transfer_seconds == 2 / arrived  # a tick to fetch, and one to apply
+        assert staging.transfer_seconds == 3 / arrived  # a tick each to pack, to fetch and to apply
 
     on_ranks(2, body)
 
@@ -193,46 +194,6 @@ def test_an_exchange_that_cannot_start_costs_the_plan_and_no_pass(monkeypatch):
     assert on_ranks(2, body) == [0, 0]
 
 
-def test_a_store_that_all_ranks_keep_still_has_the_experts_of_a_rank_that_is_gone():
-    def body(group):
-        engine = Engine(group)
-        staging = staging_of(engine)
-        rows = [staging.stored(0, expert).clone() for expert in range(8)]
-        engine.layers[0].dispatcher.weights["down"].zero_()
-        for keep in (True, bool(engine.rank)):
-            staging.open(engine.layout, Membership(group, 60), keep)
-            yield all(torch.equal(row, staging.stored(0, expert)) for expert, row in enumerate(rows))
-
-    assert on_ranks(2, lambda group: list(body(group))) == [[True, False]] * 2
-
-
-def test_stores_of_ranks_in_separate_containers_add_up_against_their_machine(monkeypatch):
-    monkeypatch.setattr(_host_store, "host_name", lambda: str(threading.get_ident()))
-    [size, _] = on_ranks(2, lambda group: sum(map(torch.numel, staging_of(Engine(group))._store.rows)))
-    monkeypatch.setattr(_host_store.psutil, "virtual_memory", lambda: SimpleNamespace(available=1.5 * size))
-    with pytest.raises(EplbError, match="in this machine"):
-        on_ranks(2, lambda group: staging_of(Engine(group)))
-
-
-@pytest.mark.parametrize(
-    ("own", "folder", "limit", "usage", "cache"),
-    [
-        ("0::/pod/rank", "pod", "memory.max", "memory.current", "inactive_file"),
-        ("4:memory:/hidden", "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-    ],
-)
-def test_a_cgroup_has_room_for_its_limit_less_its_usage_but_for_page_cache(
-    own, folder, limit, usage, cache, tmp_path, monkeypatch
-):
-    (tmp_path / folder).mkdir()
-    (tmp_path / "own").write_text(own)
-    for name, text in {limit: "1000", usage: "900", "memory.stat": f"anon 600\n{cache} 300"}.items():
-        (tmp_path / folder / name).write_text(text)
-    monkeypatch.setattr(_host_store, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(_host_store, "_OWN_CGROUP", tmp_path / "own")
-    assert [bool(_host_store.lack_of_room(size, Membership(None, 60))) for size in (400, 401)] == [False, True]
-
-
 def test_transfers_between_ranks_start_only_on_the_forward_thread(monkeypatch):
     starters, start = [], _staging.start_exchange
     monkeypatch.setattr(_staging, "start_exchange", lambda *a: starters.append(threading.get_ident()) or start(*a))
@@ -247,34 +208,19 @@ def test_transfers_between_ranks_start_only_on_the_forward_thread(monkeypatch):
     assert set(on_ranks(2, body)) == set(starters)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="ranks share a store only on Linux")
-def test_a_hosts_ranks_share_one_store_that_has_no_name():
+def test_weights_repacked_on_one_rank_stop_a_plan_not_the_model():
     def body(group):
         engine = Engine(group)
         with engine.attach() as balancer:
-            row = balancer._staging._store.rows[0][0]
             if engine.rank:
-                row[0] = 123
-            engine.meet()
-            mapping = f"{balancer._staging._store.rows[0].data_ptr():x}-"
-            [line] = [line for line in Path("/proc/self/maps").read_text().splitlines() if line.startswith(mapping)]
-            assert line.endswith("/memfd:eplb-store (deleted)")
-            return row[0].item()
-
-    assert on_ranks(2, body) == [123, 123]
-
-
-def test_weights_repacked_after_attach_stop_a_plan_not_the_model():
-    def body(group):
-        engine = Engine(group)
-        with engine.attach() as balancer:
-            weights = engine.layers[0].dispatcher.state.owner
-            weights["down"] = weights["down"].half()
+                engine.layers[0].dispatcher.state.owner["scale"] = torch.ones(5)
             engine.send(engine.plan(1))
-            wait_until(lambda: "final form" in balancer.status()["last_error"])
+            while "differ in the tensors of layer 0" not in balancer.status()["last_error"]:
+                engine.serve(1)
             engine.serve(4)
+            return balancer.status()["version"]
 
-    on_ranks(2, body)
+    assert on_ranks(2, body) == [0, 0]
 
 
 @SOURCES

@@ -152,7 +152,7 @@ def test_a_broken_link_is_made_again_and_a_stranger_gets_none():
             with migrating(engine, 1):
                 if engine.rank:
                     with socket.create_connection(tuple(tree._parent_address[:2]), 60) as stranger:
-                        stranger.sendall(bytes(64) + (1).to_bytes(8, "little"))
+                        stranger.sendall(bytes(72) + (1).to_bytes(8, "little"))
                         assert stranger.recv(1) == b""
                     tree._links[0].shutdown(socket.SHUT_RDWR)
 
@@ -164,9 +164,7 @@ def test_ranks_connect_again_after_an_exchange_timed_out():
         engine = ENGINES["a2a"](group)
         with engine.attach(source="peer") as balancer:
             balancer._staging._group = SimpleNamespace()  # as useless as after a timeout
-            balancer._staging.exchange = lambda commit: setattr(
-                balancer._staging, "_failure", RuntimeError("timed out")
-            )
+            balancer._staging.exchange = lambda commit: setattr(balancer._staging, "_failure", "timed out")
             engine.send(engine.plan(1))
             while not all(balancer._slots.membership.gather("timed out" in balancer.status()["last_error"])):
                 engine.serve(1)

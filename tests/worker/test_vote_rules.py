@@ -10,13 +10,14 @@ import torch.distributed as dist
 
 from eplb.core import LayoutError
 from eplb.worker import Migration, _vote
+from eplb.worker._migration import Readiness
 from eplb.worker._vote import ASK, HALT, IDLE, MEET, Ballot, Order, children_of, merge, next_order, parent_of
 from eplb.worker._vote_io import Verdicts
 
 
 def test_a_verdict_is_written_once():
     store = dist.HashStore()
-    first, second = Verdicts(store), Verdicts(store)
+    first, second = Verdicts(store, 60), Verdicts(store, 60)
     assert [first.decide(1, True), second.decide(1, False)] == [True, True]
     assert [second.decide(2, False), first.decide(2, True)] == [False, False]
     assert [first.decide(5, True), first.decide(6, False), second.decide(5, False)] == [True, False, True]
@@ -26,7 +27,7 @@ def test_a_store_that_is_gone_means_no_to_the_writer_and_an_error_to_a_rank_in_d
     def gone(*_):
         raise RuntimeError("connection reset")
 
-    verdicts = Verdicts(SimpleNamespace(check=gone, compare_set=gone))
+    verdicts = Verdicts(SimpleNamespace(check=gone, compare_set=gone), 60)
     assert verdicts.decide(1, True) is False
     with pytest.raises(LayoutError, match="connection reset"):
         verdicts.decide(1, False)
@@ -35,7 +36,7 @@ def test_a_store_that_is_gone_means_no_to_the_writer_and_an_error_to_a_rank_in_d
 def test_ballots_merge_to_what_all_ranks_share():
     one, other = Ballot(3, ASK, 7, 3, 10, -1, 4), Ballot(3, ASK, 7, 2, 12, -1, 5, absent=2)
     assert merge(one, other) == merge(other, one) == other
-    assert merge(one, other._replace(commit=8))[2:] == (0, 2, 12, -1, 5, 2, False)
+    assert merge(one, other._replace(commit=8))[2:] == (0, 2, 12, -1, 5, 2, False, 0)
     apart = merge(one._replace(call=MEET, passes=9), one._replace(call=MEET, passes=10))
     assert (apart.commit, apart.apart) == (0, True)
     assert next_order(Order(3, MEET, 7, 3, 11, won=2, steps=6), apart) == Order(3, HALT, won=2, steps=6)
@@ -49,8 +50,12 @@ class Wire:
     def __init__(self, ranks):
         self.queue, self.sent, self.depth, self.deepest = deque(), 0, 0, 0
         start = np.arange(ranks).reshape(1, ranks, 1)
-        mover = SimpleNamespace(capacity=1, expert_bytes=1, hosts=None, stage=id, apply=id)
-        self.migrations = [Migration(start, ranks, rank, mover, lambda: None) for rank in range(ranks)]
+        mover = SimpleNamespace(capacity=1, expert_bytes=1, hosts=[0] * ranks, apply=id, mark=bool)
+        mover.stage, mover.is_current = lambda _: Readiness.STAGED, lambda *_: True
+        self.migrations = [
+            Migration(start, ranks, rank, mover, lambda rank=rank: self.migrations[rank].advance())
+            for rank in range(ranks)
+        ]
         self.votes = [
             _vote.Vote(rank, ranks, migration, self.surroundings(rank), sync_every=32, timeout=120)
             for rank, migration in enumerate(self.migrations)
@@ -173,7 +178,7 @@ def test_after_a_commit_the_wait_shrinks_slowly_and_allows_for_twice_the_last(wa
 
 def test_without_a_plan_the_ranks_compare_their_steps_at_every_sync():
     root = Root(True, sync_every=3)
-    root.migration._health.stop("closed", failed=False)
+    root.migration.health.stop("closed", failed=False)
     root.migration.advance()
     rounds = []
     for _ in range(9):

@@ -70,7 +70,7 @@ def _check_layers(layers: dict[str, Any], rank: int, ranks: int) -> None:
 
 
 class NativeEngine(Engine):
-    can_drain, replica_rule = True, "warn"
+    can_drain = True
 
     def __init__(self, model: nn.Module, rank: int, ranks: int) -> None:
         self._layers = moe_layers(model)

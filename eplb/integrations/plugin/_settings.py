@@ -33,6 +33,7 @@ class RuntimeSettings(MoveOptions):
     job: Annotated[str, AfterValidator(check_job_name)] = "default"
     layout: str | None = None
     dispatch: Literal["static", "level"] = option("static", "static or level")
+    transfer: Literal["host", "device"] = option("host", "host or device")
 
     @model_validator(mode="after")
     def _check_scheduler(self) -> "RuntimeSettings":
@@ -40,6 +41,10 @@ class RuntimeSettings(MoveOptions):
             raise InvalidArgumentError(
                 f"EPLB_{name.upper()} is for the embedded scheduler, but EPLB_SCHEDULER names another. "
                 f"Unset it, and give that one --{name.replace('_', '-')}."
+            )
+        if self.transfer == "device" and self.source == "host":
+            raise InvalidArgumentError(
+                "EPLB_TRANSFER=device carries no experts with EPLB_SOURCE=host. Unset one of them."
             )
         return self
 

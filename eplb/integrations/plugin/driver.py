@@ -2,20 +2,22 @@
 
 import enum
 import logging
+import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial, wraps
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 import torch
 
 from eplb.core import EplbError, InvalidArgumentError
 from eplb.integrations.plugin._interface import Releases
 from eplb.integrations.plugin._own_scheduler import OwnScheduler
 from eplb.integrations.plugin._settings import EmbeddedSettings, RuntimeSettings as RuntimeSettings
+from eplb.integrations.plugin._writes import Writes
 from eplb.integrations.plugin.tables import SlotEngine
 from eplb.wire import key_in_environment
-from eplb.worker import Balancer, Membership, MoveOptions, attach, find_hosts, rank_and_size
+from eplb.worker import Balancer, Doubt, Membership, MoveOptions, attach, find_hosts, rank_and_size
 from eplb.worker.native import agreed_wake_cost, measure_wake_cost
 
 log = logging.getLogger("eplb.plugin")
@@ -23,6 +25,8 @@ log = logging.getLogger("eplb.plugin")
 # Ranks finish loading a large model minutes apart, and a first start compiles the planner.
 _START_SECONDS = 1800.0
 _CLOSE_SECONDS = 1.0  # vLLM kills a worker 5 s after it has asked it to stop
+_CALL_SECONDS = 2.0  # within which one call reaches all data-parallel ranks
+_ROUTINE_PASSES = 64  # a method that precedes so many in a row, and writes nothing, is a part of serving
 
 
 class Role(enum.Enum):
@@ -33,8 +37,11 @@ class Role(enum.Enum):
     WARM_UP = enum.auto()  # passes before it has returned are neither counted nor disturbed
     PASS = enum.auto()  # runs a forward pass, an idle rank's too
     STEP = enum.auto()  # the engine's own balancing after a pass, which is replaced. The engine may skip it
-    UPDATE = enum.auto()  # writes or reads weights in bulk on all ranks, and the model is whole again afterwards
+    UPDATE = enum.auto()  # writes weights in bulk on all ranks, and the model is whole again afterwards
     PARTIAL_UPDATE = enum.auto()  # the same, but more may follow before the next pass
+    READ = enum.auto()  # reads weights in bulk on all ranks, and expects them in their first order
+    HARMLESS = enum.auto()  # touches no weights, whatever it calls
+    UNKNOWN = enum.auto()  # may write weights by the live tables, on any of the ranks
     SLEEP = enum.auto()  # puts the device's memory away
     SHUTDOWN = enum.auto()
 
@@ -48,17 +55,26 @@ class Method(NamedTuple):
     """`describe` gets the method's arguments.
 
     For a PASS it gives a `Pass`, or None if this call runs none. For a STEP it may give a better one. For a SLEEP it
-    says whether the weights are dropped. For a BUILD it gets the model instead, and gives refusals.
+    says whether the weights are dropped, and for a READ whether this call writes after all. For an UNKNOWN it may give
+    a better name, or False for a harmless call. For a BUILD it gets the model instead, and gives refusals.
     """
 
     role: Role
     owner: object
     name: str
     describe: Callable[..., Any] = lambda *_, **__: None
+    failure: Callable[[str], Any] | None = None  # a READ's answer, if the engine would not survive an error
 
 
 def methods(role: Role, owner: object, *names: str) -> list[Method]:
     return [Method(role, owner, name) for name in names]
+
+
+def loaders(model: torch.nn.Module, experts: Iterable[torch.nn.Module]) -> list[Method]:
+    """Trainers call `load_weights` of the model, or of any module around or inside `experts`, often for each tensor."""
+    layers = {part for layer in experts for part in layer.modules()}
+    holders = [part for part in model.modules() if part is model or not layers.isdisjoint(part.modules())]
+    return [Method(Role.PARTIAL_UPDATE, part, "load_weights") for part in holders if hasattr(part, "load_weights")]
 
 
 class Model(NamedTuple):
@@ -121,7 +137,12 @@ class Driver:
     def __init__(self, adapter: Adapter) -> None:
         self._adapter, self._settings = adapter, RuntimeSettings.from_environment()
         self._engines: dict[Balancer, SlotEngine] = {}
-        self._away: dict[Balancer, np.ndarray] = {}  # the layouts to return to after a reload
+        self._writes: dict[Balancer, Writes] = {}
+        self._logged_moves: Counter[Balancer] = Counter()
+        self._unknown: set[str] = set()  # the methods that were called in this pause
+        self._streaks: dict[str, tuple[int, int]] = {}  # for each, its last pass, and how many it preceded in a row
+        self._passes = 0
+        self._serving_thread, self._inside = threading.get_ident(), threading.local()
         self._unstepped: Pass | None = None  # a pass that no step has followed yet
         self._own_scheduler: OwnScheduler | None = None
         self._built = False
@@ -133,17 +154,17 @@ class Driver:
         roles = set()
         for method in listed:
             original = getattr(method.owner, method.name)
-            around = partial(getattr(self, f"_around_{method.role.name.lower()}"), original, method.describe)
-            setattr(method.owner, method.name, _as_function(around, original))
+            around = partial(getattr(self, f"_around_{method.role.name.lower()}"), original, method)
+            setattr(method.owner, method.name, self._as_function(around, original, method.role))
             roles.add(method.role)
         if missing := [role.name for role in needed if role not in roles]:
             raise TypeError(f"its adapter names no {missing[0]} method")
         return roles
 
-    def _around_build(self, build: Any, refusals: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _around_build(self, build: Any, method: Method, /, *args: Any, **kwargs: Any) -> Any:
         model, first, self._built = build(*args, **kwargs), not self._built, True
         with self._adapter.releases.looking_inside():
-            refuse(refusals(model) if first else {})
+            refuse(method.describe(model) if first else {})
         return model
 
     def _around_load(self, load: Any, _: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -186,6 +207,8 @@ class Driver:
         engine, settings, shape = model.engine, self._settings, model.engine.start_layout.shape
         parts = [f"{word}{index}" for word, index in (("dp", model.replica), ("pp", model.stage)) if index is not None]
         job = "-".join([settings.job, *parts, *["draft"] * model.draft])
+        engine.start_timeout = _START_SECONDS
+        writes = Writes(engine)
         balancer = attach(
             engine,
             scheduler,
@@ -197,10 +220,12 @@ class Driver:
             layout=settings.saved_layout(job, shape, draft=model.draft, stage=model.stage is not None),
             # An engine's first copy of an expert is the one that every loader fills.
             replicas="fill",
+            transfer_group=model.group if settings.transfer == "device" else None,
             **{name: getattr(settings, name) for name in MoveOptions.model_fields},
         )
         balancer.pause(weights_change=False)
-        self._engines[balancer] = engine
+        balancer.look_again()  # some kernels derive tensors at their first pass
+        self._engines[balancer], self._writes[balancer] = engine, writes
         if engine.rank == 0:
             log.info("eplb balances job %s: %d layers on %d ranks with %d slots each", job, *shape)
             log.info("eplb found the expert kernel %s in job %s", model.kernel, job)
@@ -211,27 +236,30 @@ class Driver:
         self._resume()
         return result
 
-    def _around_pass(self, run: Any, describe: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._warm and (coming := describe(*args, **kwargs)):
+    def _around_pass(self, run: Any, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+        if self._warm and (coming := method.describe(*args, **kwargs)):
             self._step()
             self._resume()
             for balancer, engine in self._engines.items():
                 balancer.check_may_serve()
                 engine.passes_started += 1
-            self._unstepped = coming
+            self._unstepped, self._passes, self._serving_thread = coming, self._passes + 1, threading.get_ident()
         return run(*args, **kwargs)
 
-    def _around_step(self, _: Any, describe: Any, /, *args: Any, **kwargs: Any) -> None:
+    def _around_step(self, _: Any, method: Method, /, *args: Any, **kwargs: Any) -> None:
         if self._unstepped:
-            self._unstepped = describe(*args, **kwargs) or self._unstepped
+            self._unstepped = method.describe(*args, **kwargs) or self._unstepped
             self._step()
 
     def _step(self) -> None:
         """Each pass gets exactly one, however often the engine asks."""
         if ended := self._unstepped:
             self._unstepped = None
-            for balancer in self._engines:
+            for balancer, engine in self._engines.items():
                 balancer.step(*ended)
+                if not engine.rank and (moved := balancer.moves - self._logged_moves[balancer]):
+                    self._logged_moves[balancer] += moved
+                    log.info("eplb moved %d experts", moved)
 
     def _around_partial_update(self, update: Any, _: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._prepare_reload()
@@ -250,27 +278,72 @@ class Driver:
         self._resume()
         return result
 
-    def _around_sleep(self, sleep: Any, drops_weights: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _around_read(self, read: Any, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_reloading() or method.describe(*args, **kwargs):
+            return self._around_partial_update(read, method, *args, **kwargs)
+        try:
+            self._prepare_reload(only_reads=True)
+        except EplbError as error:
+            problem = f"{method.name} needs all ranks between the same two passes. Pause generation first. {error}"
+            if method.failure is None:
+                raise EplbError(problem) from None
+            log.error(problem)
+            return method.failure(problem)
+        try:
+            return read(*args, **kwargs)
+        finally:
+            self._resume()
+
+    def _around_harmless(self, call: Any, _: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return call(*args, **kwargs)
+
+    def _around_unknown(self, call: Any, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+        """A pause voids what is staged, and waits for no other rank. Other threads' writes show at the commit."""
+        name = method.describe(*args, **kwargs)
+        if (
+            name is not False
+            and threading.get_ident() == self._serving_thread
+            and not getattr(self._inside, "depth", 0)
+        ):
+            name = name or method.name
+            if name not in self._streaks:
+                log.debug("eplb takes %s for a method that may write weights", name)
+            last, streak = self._streaks.get(name, (-2, 0))
+            streak = streak + (self._passes - last) if self._passes - last <= 1 else 0
+            self._streaks[name] = self._passes, streak
+            if streak < _ROUTINE_PASSES:
+                self._pause()
+                self._unknown.add(name)
+                for balancer in self._engines:
+                    balancer.note_call()
+        return call(*args, **kwargs)
+
+    def _around_sleep(self, sleep: Any, method: Method, /, *args: Any, **kwargs: Any) -> Any:
         # Whatever loads dropped weights expects the first order.
-        (self._prepare_reload if drops_weights(*args, **kwargs) else self._pause)()
+        (self._prepare_reload if method.describe(*args, **kwargs) else self._pause)()
         return sleep(*args, **kwargs)
 
-    def _pause(self) -> None:
+    def _pause(self, watches: bool = True) -> None:
         self._step()
         if running := [balancer for balancer in self._engines if not balancer.health.paused]:
             self._wait_for_device()
         for balancer in running:
             balancer.pause(weights_change=False)
+            if watches:
+                self._writes[balancer].watch()
 
-    def _prepare_reload(self) -> None:
+    def _is_reloading(self) -> bool:
+        return all(balancer.health.reloading for balancer in self._engines)
+
+    def _prepare_reload(self, only_reads: bool = False) -> None:
         """Loaders assume the order in which they first filled the slots, and an update may cover only some tensors."""
-        if all(balancer.health.reloading for balancer in self._engines):
+        if self._is_reloading():
             return
         self._resume()  # a sleep may have wiped the tables
-        self._pause()
+        self._pause(watches=False)
         for balancer, engine in self._engines.items():
-            self._away.setdefault(balancer, balancer.layout)
-            balancer.prepare_reload(engine.start_layout)
+            self._writes[balancer].forget()
+            balancer.prepare_reload(engine.start_layout, only_reads=only_reads)
         self._wait_for_device()
 
     def _resume(self) -> None:
@@ -278,11 +351,26 @@ class Driver:
         if not (self._warm and (paused := [balancer for balancer in self._engines if balancer.health.paused])):
             return
         self._wait_for_device()
+        calls, self._unknown = sorted(self._unknown), set()
         for balancer in paused:
+            self._judge_writes(balancer, calls)
             balancer.resume()
-            if (away := self._away.pop(balancer, None)) is not None:
-                balancer.propose(away)
         self._wait_for_device()
+
+    def _judge_writes(self, balancer: Balancer, calls: list[str]) -> None:
+        found = self._writes[balancer].look()
+        if found.any and not balancer.health.reloading:
+            self._streaks.clear()
+            balancer.look_again()
+        if calls and not balancer.health.reloading:
+            balancer.await_calls(self._settings.timeout if found.any else _CALL_SECONDS)
+        if found.in_first_order:
+            reason = (
+                f"{' or '.join(calls) or 'something'} wrote experts into the slots that they had at the start, but "
+                "they have moved. Such code must follow the engine's live table, or first call model.load_weights([])"
+            )
+            log.error("eplb stops this engine: %s", reason)
+            balancer.health.doubt(Doubt.LAYOUT, reason)
 
     def _wait_for_device(self) -> None:
         # Host sync, only around a pause: an engine may serve on one stream and reload on another.
@@ -299,7 +387,17 @@ class Driver:
                 log.warning("eplb did not close in good order: %r", error)
         return shut_down(*args, **kwargs)
 
+    def _as_function(self, call: Callable[..., Any], like: Any, role: Role) -> Callable[..., Any]:
+        """Only a function becomes a method when it is put on a class."""
+        inside, shields = self._inside, role is not Role.UNKNOWN
 
-def _as_function(call: Callable[..., Any], like: Any) -> Callable[..., Any]:
-    """Only a function becomes a method when it is put on a class."""
-    return wraps(like)(lambda *args, **kwargs: call(*args, **kwargs))
+        @wraps(like)
+        def function(*args: Any, **kwargs: Any) -> Any:
+            # What a method that we know calls in turn is a part of it.
+            inside.depth = getattr(inside, "depth", 0) + shields
+            try:
+                return call(*args, **kwargs)
+            finally:
+                inside.depth -= shields
+
+        return function

@@ -1,16 +1,14 @@
 """What engines have in common that count tokens by slot and route by tables made from the layout."""
 
-import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from eplb.core import arrivals, replica_counts
-from eplb.worker import Engine
-
-log = logging.getLogger("eplb.plugin")
+from eplb.core import replica_counts
+from eplb.integrations.plugin.expert_tensors import ExpertTensors, find_obstacle
+from eplb.worker import Engine, Membership, Weights
 
 
 def replica_slots(layout: np.ndarray, experts: int, width: int) -> tuple[np.ndarray, np.ndarray]:
@@ -27,12 +25,14 @@ def replica_slots(layout: np.ndarray, experts: int, width: int) -> tuple[np.ndar
 class _Prepared(NamedTuple):
     layout: np.ndarray
     copies: list[tuple[torch.Tensor, torch.Tensor]]  # (live, staged)
-    moves: int
 
 
 class SlotEngine(Engine):
-    """A subclass gives `weights`, `slot_counts` and `tables`, and calls `__init__` once those work."""
+    """A subclass gives `expert_layers`, `slot_counts` and `tables`, and calls `__init__` once those work."""
 
+    expert_layers: Sequence[ExpertTensors] = ()
+    advice = ""  # names the flag that chooses the expert kernel
+    serves_on = pauses_for_writes = True
     clears_its_counts = False  # whether the engine zeroes its counters before each pass
 
     def __init__(self, start_layout: np.ndarray, num_experts: int, mode: str, rank: int, device: torch.device) -> None:
@@ -48,6 +48,15 @@ class SlotEngine(Engine):
                 torch.empty(live.numel(), dtype=live.dtype, device=live.device)
                 for live, _ in self._tables(start_layout, start_layout.shape[1])
             ]
+
+    def weights(self, layer: int) -> Weights:
+        return self.expert_layers[layer].weights()
+
+    def unlisted(self) -> set[str]:
+        return {name for layer in self.expert_layers for name in layer.unlisted}
+
+    def obstacle(self, membership: Membership) -> str:
+        return find_obstacle(self.expert_layers, membership, self.advice)
 
     def slot_counts(self) -> torch.Tensor:
         """The engine's counters, `[layers, global slots]`, or `[layers, slots]` if it counts only what arrives."""
@@ -83,11 +92,9 @@ class SlotEngine(Engine):
             staged = spare[: live.numel()].view(live.shape)
             staged.copy_(torch.from_numpy(np.ascontiguousarray(values)))
             copies.append((live, staged))
-        return _Prepared(layout, copies, int(arrivals(self.layout, layout).sum()))
+        return _Prepared(layout, copies)
 
     def install(self, tables: _Prepared) -> None:
         for live, staged in tables.copies:
             live.copy_(staged, non_blocking=True)
         self.layout = tables.layout
-        if tables.moves and self.rank == 0:
-            log.info("eplb moved %d experts", tables.moves)

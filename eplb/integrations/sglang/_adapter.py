@@ -1,6 +1,7 @@
 """What the runtime needs to know of one of SGLang's runners. SGLang routes and counts; its balancing is replaced."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from importlib import import_module
 from typing import Any
 
@@ -8,17 +9,19 @@ import numpy as np
 import torch
 
 from eplb.core import nearest_slots
-from eplb.integrations.plugin.driver import Driver, Method, Model, Pass, Role, RuntimeSettings, methods, refuse
+from eplb.integrations.plugin.driver import Driver, Method, Model, Pass, Role, RuntimeSettings, loaders, methods, refuse
+from eplb.integrations.plugin.expert_tensors import ExpertTensors
 from eplb.integrations.plugin.tables import SlotEngine, replica_slots
 from eplb.integrations.sglang._policy import SGLANG
 from eplb.integrations.sglang._recorder import share_recorder
-from eplb.worker import Weights
+from eplb.integrations.sglang._tensors import ADVICE, layers_of
 
 _UPDATES = ("update_weights_from_disk", "update_weights_from_ipc", "end_weight_update")
-_PARTIAL_UPDATES = (
-    *("begin_weight_update", "update_weights_from_tensor", "update_weights_from_distributed"),
-    *("check_weights", "save_sharded_model", "save_remote_model", "get_weights_by_name", "release_memory_occupation"),
-)
+_PARTIAL_UPDATES = ("begin_weight_update", "update_weights_from_tensor", "update_weights_from_distributed")
+_HARMLESS = re.compile(
+    r"(Batch)?Tokenized\w+|\w*(Cache|Session|Corpus|Corpora|LoRA|Group|Generation|InternalState|Profile|Logging)\w*"
+    r"|(Abort|GetLoads?|SlowDown|FreezeGC|Shutdown|ExpertDistribution|UpdateWeightVersion|ReleaseUocrDoc)Req\w*"
+).fullmatch
 # Any other field of SGLang's table object could be a copy that a router reads, and that a move would leave stale.
 _KNOWN_TABLES = {
     *("physical_to_logical_map", "physical_to_logical_map_cpu", "logical_to_rank_dispatch_physical_map"),
@@ -47,6 +50,15 @@ def _makes_ids(layer: Any, kernel: str) -> bool:
 
 def _immovable(model: Any) -> str:
     return f"SGLang's {type(model).__name__}, which does not list its experts' weights. Unset it for this model."
+
+
+def _drops_weights(*arguments: Any) -> bool:
+    return "weights" in (arguments[-1].tags or ["weights"])
+
+
+def _unknown_request(*arguments: Any) -> str | bool:
+    name = type(arguments[-1]).__name__
+    return not _HARMLESS(name) and name
 
 
 def take_hold(runner: Any) -> None:
@@ -122,8 +134,31 @@ class SglangAdapter:
         yield Method(Role.STEP, runner.eplb_manager, "on_forward_pass_end")
         yield from methods(Role.UPDATE, updater, *_UPDATES)
         yield from methods(Role.PARTIAL_UPDATE, updater, *_PARTIAL_UPDATES)
-        yield Method(Role.PARTIAL_UPDATE, runner.model, "load_weights")
-        yield Method(Role.PARTIAL_UPDATE, scheduler, "send_weights_to_remote_instance")
+        yield from loaders(runner.model, _experts(runner.model.modules()))
+        yield from methods(Role.READ, updater, "save_sharded_model", "save_remote_model")
+        # An error in one of these would end the server, so each answers that it has failed.
+        answers = _sglang("managers.io_struct")
+        yield Method(
+            Role.READ,
+            updater,
+            "get_weights_by_name",
+            failure=lambda _: answers.GetWeightsByNameReqOutput(parameter=None),
+        )
+        yield Method(
+            Role.READ,
+            updater,
+            "check_weights",
+            lambda *arguments: "reset" in arguments[-1].action,
+            lambda problem: answers.CheckWeightsReqOutput(success=False, message=problem),
+        )
+        yield Method(
+            Role.READ,
+            scheduler,
+            "send_weights_to_remote_instance",
+            failure=lambda problem: answers.SendWeightsToRemoteInstanceReqOutput(success=False, message=problem),
+        )
+        yield Method(Role.SLEEP, updater, "release_memory_occupation", _drops_weights)
+        yield Method(Role.UNKNOWN, _sglang("managers.scheduler").TypeBasedDispatcher, "__call__", _unknown_request)
         yield Method(Role.SHUTDOWN, scheduler, "release_host_resources")
 
     def _describe_batch(self, forward_batch: Any, *_: Any, **__: Any) -> Pass:
@@ -167,7 +202,7 @@ class SglangAdapter:
         )
         engine = SglangEngine(
             metadata,
-            runner.model.routed_experts_weights_of_layer,
+            layers_of(runner.model),
             self._counters,
             mode="ag" if routes_all else "a2a",
             rank=parallel.moe_ep_rank,
@@ -194,20 +229,21 @@ class SglangAdapter:
 class SglangEngine(SlotEngine):
     """SGLang's tables and counters have a row for every layer of the model, dense or on another stage."""
 
-    clears_its_counts = True
+    clears_its_counts, advice = True, ADVICE
 
     def __init__(
         self,
         metadata: Any,
-        weights: Mapping[int, Sequence[torch.Tensor]],
+        layers: Mapping[int, ExpertTensors],
         counters: torch.Tensor,
         *,
         mode: str,
         rank: int,
         nodes: int,
     ) -> None:
-        self._metadata, self._weights, self._counters = metadata, weights, counters
-        self._rows = rows = sorted(weights.keys())
+        self._metadata, self._counters = metadata, counters
+        self._rows = rows = sorted(layers)
+        self.expert_layers = [layers[row] for row in rows]
         ranks, device = metadata.ep_size, counters.device
         self._nodes = nodes
         self._all_rows = metadata.physical_to_logical_map_cpu.numpy().reshape(len(counters), ranks, -1).copy()
@@ -216,9 +252,6 @@ class SglangEngine(SlotEngine):
         self._scattered = None if rows[-1] + 1 - rows[0] == len(rows) else torch.tensor(rows, device=device)
         self.dispatch = "even" if metadata.logical_to_rank_dispatch_physical_map is None else "nearest"
         super().__init__(self._all_rows[rows], metadata.num_logical_experts, mode, rank, device)
-
-    def weights(self, layer: int) -> Weights:
-        return {f"tensor {index}": part for index, part in enumerate(self._weights[self._rows[layer]])}
 
     def slot_counts(self) -> torch.Tensor:
         return self._counters[self._span] if self._scattered is None else self._counters[self._scattered]

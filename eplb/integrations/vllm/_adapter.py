@@ -1,5 +1,8 @@
 """What the runtime needs to know of one of vLLM's workers. vLLM routes and counts; its balancing step is replaced."""
 
+import inspect
+import re
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -10,15 +13,21 @@ import numpy as np
 import torch
 
 from eplb.integrations.plugin import check_parameters, log_through, lora_on_experts
-from eplb.integrations.plugin.driver import Driver, Method, Model, Pass, Role, RuntimeSettings, methods, refuse
+from eplb.integrations.plugin.driver import Driver, Method, Model, Pass, Role, RuntimeSettings, loaders, methods, refuse
 from eplb.integrations.plugin.tables import SlotEngine, replica_slots
 from eplb.integrations.vllm._policy import VLLM
-from eplb.worker import Weights
+from eplb.integrations.vllm._tensors import ADVICE, layers_of
 from eplb.worker.native import Router, Tally
 
 _UPDATES = ("reload_weights", "finish_weight_update")
 _READS = ("save_sharded_state", "save_tensorized_model", "compute_weight_checksums")
 _PARTIAL_UPDATES = ("start_weight_update", "start_draft_weight_update", "update_weights", "reset_weights")
+_HARMLESS = re.compile(
+    r"(get|has|supports|list|init|initialize|determine|extend|disable|notify|poll|next|take|flush)_\w+|\w+_(cache|lora)"
+    r"|sample_tokens|execute_dummy_batch|probe_forward|check_health|(annotate_)?profile|randomize_dummy_inputs"
+    r"|synchronize_device|wait_for_comm|set_kv_cache_\w+|set_mamba_block_size|update_max_model_len|extensible_\w+"
+).fullmatch
+_SENT = "a function that was sent to the worker"
 _LORA = (
     "LoRA on the experts: the adapters would not move with them. Merge the adapter into the model, or leave the "
     "experts out of --lora-target-modules."
@@ -36,6 +45,30 @@ def take_hold(worker: Any) -> None:
     theirs.use_async, theirs.communicator, theirs.window_size = False, "torch_gloo", 1
     if hasattr(theirs, "rebalance"):
         theirs.rebalance, theirs.taken_by_eplb = False, True
+
+
+def other_methods(worker: Any, known: Sequence[Method]) -> Iterator[Method]:
+    """All else that can be called on a worker: its other methods, an extension's, and functions that are sent to it."""
+    taken = {method.name for method in known if method.owner is worker} | {"load_model", "compile_or_warm_up_model"}
+    for name in sorted(set(dir(worker)) - taken):
+        if inspect.isfunction(function := inspect.getattr_static(worker, name)) and not name.startswith("__"):
+            if not function.__module__.startswith(("vllm.", "vllm_ascend.")):
+                yield Method(Role.UNKNOWN, worker, name)
+            elif not name.startswith("_"):
+                yield Method(Role.HARMLESS if _HARMLESS(name) else Role.UNKNOWN, worker, name)
+
+    several, single = (sys.modules.get(f"vllm.v1.executor.{kind}_executor") for kind in ("multiproc", "uniproc"))
+    if hasattr(process := getattr(several, "WorkerProc", None), "_execute_worker_rpc"):
+        yield Method(
+            Role.UNKNOWN,
+            process,
+            "_execute_worker_rpc",
+            lambda _, request: any(isinstance(part, bytes) for part in request) and _SENT,
+        )
+    if hasattr(single, "run_method"):
+        yield Method(
+            Role.UNKNOWN, single, "run_method", lambda _, call, *__, **___: not isinstance(call, str) and _SENT
+        )
 
 
 class VllmAdapter:
@@ -73,10 +106,20 @@ class VllmAdapter:
     def start_methods(self) -> Iterator[Method]:
         loader = import_module("vllm.model_executor.model_loader.base_loader")
         yield Method(Role.BUILD, loader, "initialize_model", self._model_refusals)
+        # On the classes, since each parameter keeps the loader that its layer has when it is made.
+        experts = import_module("vllm.model_executor.layers.fused_moe.routed_experts")
+        yield Method(Role.PARTIAL_UPDATE, experts.RoutedExperts, "weight_loader")
+        with suppress(ImportError):
+            mega = import_module("vllm.model_executor.layers.fused_moe.deep_gemm_mega_moe")
+            yield Method(Role.PARTIAL_UPDATE, mega.DeepGemmMegaMoEExperts, "weight_loader")
         yield Method(Role.LOAD, self._worker, "load_model")
         yield Method(Role.WARM_UP, self._worker, "compile_or_warm_up_model")
 
     def serving_methods(self) -> Iterator[Method]:
+        yield from (known := list(self._known_methods()))
+        yield from other_methods(self._worker, known)
+
+    def _known_methods(self) -> Iterator[Method]:
         worker, state = self._worker, self._worker.model_runner.eplb_state
         # Again, since some loaders build the model in a way of their own.
         model = worker.get_model()
@@ -87,11 +130,13 @@ class VllmAdapter:
         # An idle rank's passes, health probes and the runner's own all go through this.
         yield Method(Role.PASS, worker.model_runner, "_dummy_run", lambda *_, **__: Pass(counts=False))
         yield Method(Role.STEP, state, "step")
-        yield from methods(Role.UPDATE, worker, *_UPDATES, *_READS)
+        yield from methods(Role.UPDATE, worker, *_UPDATES)
+        yield from methods(Role.READ, worker, *_READS)
         yield from methods(Role.PARTIAL_UPDATE, worker, *_PARTIAL_UPDATES)
-        # Trainers' worker extensions call this directly, often once for each tensor.
+        yield Method(Role.PARTIAL_UPDATE, worker.model_runner, "reload_weights")
+        layers = [layer for live in state.model_states.values() for layer in live.model.moe_layers]
         for model in (worker.get_model(), worker.get_draft_model()):
-            yield from methods(Role.PARTIAL_UPDATE, model, "load_weights") if model is not None else ()
+            yield from loaders(model, layers) if model is not None else ()
         yield Method(Role.SLEEP, worker, "sleep", lambda level=1: level >= 2)
         yield Method(Role.SLEEP, worker, "discard", lambda tags: "weights" in tags)
         yield Method(Role.SLEEP, worker, "checkpoint_prepare")
@@ -173,20 +218,18 @@ def layout_of(model_state: Any, ranks: int) -> np.ndarray:
 
 
 class VllmEngine(SlotEngine):
-    can_drain = True
+    can_drain, advice = True, ADVICE
 
     def __init__(
         self, state: Any, model_state: Any, mode: str, rank: int, ranks: int, routers: Sequence[Router] = ()
     ) -> None:
         """`state` is vLLM's `EplbState`, and `model_state` one of its `model_states`. `routers` level each step."""
         self._state, self._model_state, self._routers = state, model_state, routers
+        self.expert_layers = layers_of(model_state.model)
         if routers:
             self.dispatch = "split"
         device = model_state.physical_to_logical_map.device
         super().__init__(layout_of(model_state, ranks), model_state.model.num_logical_experts, mode, rank, device)
-
-    def weights(self, layer: int) -> Weights:
-        return {f"tensor {index}": part for index, part in enumerate(self._model_state.model.expert_weights[layer])}
 
     def slot_counts(self) -> torch.Tensor:
         return self._model_state.expert_load_pass

@@ -1,0 +1,253 @@
+"""The ways in which trainers and tools reach the weights, through the plug-ins' hooks. Every pass is checked."""
+
+from functools import partial
+
+import pytest
+import stand_in_engines
+import torch
+from stand_in_engines import EXPERTS, START, on_engine
+from thread_ranks import random_layout, wait_until
+
+from eplb import EplbError, LayoutError
+from eplb.integrations.plugin import driver
+from eplb.worker import _balancer, _staging
+
+FIRST, SECOND = (random_layout(START.shape, EXPERTS, seed) for seed in (3, 4))
+
+
+@pytest.fixture(params=["vllm", "sglang"])
+def run(request, stand_ins):
+    return partial(on_engine, request.param)
+
+
+def double_in_place(rank):
+    for layer in rank.model.layers:
+        layer.w.data.mul_(2)
+    rank.model.scales *= 2
+
+
+def double_into_new_storage(rank):
+    for layer in rank.model.layers:
+        layer.w.data = layer.w.data * 2
+    rank.model.scales *= 2
+
+
+def double_into_new_parameters(rank):
+    for layer in rank.model.layers:
+        layer.w = torch.nn.Parameter(layer.w * 2, requires_grad=False)
+    rank.model.scales *= 2
+
+
+def load_inner_modules(rank):
+    rank.model.scales *= 2
+    for layer, scale in zip(rank.model.layers, rank.model.scales.tolist(), strict=True):
+        layer.load_weights(scale)
+
+
+@pytest.mark.parametrize("source", ["auto", "host"])
+@pytest.mark.parametrize("announced", [True, False])
+@pytest.mark.parametrize(
+    "write", [double_in_place, double_into_new_storage, double_into_new_parameters, load_inner_modules]
+)
+def test_an_update_at_any_step_of_a_plan_holds_through_later_moves(run, write, announced, source, monkeypatch):
+    def body(rank):
+        for steps in range(5):
+            rank.send(plan := (FIRST, SECOND)[steps % 2])
+            for _ in range(steps):
+                rank.serve(stall=0.003)
+            rank.call_unknown(partial(write, rank)) if announced else write(rank)
+            rank.serve()
+            rank.move_to(plan)
+
+    monkeypatch.setenv("EPLB_SOURCE", source)
+    run(body)
+
+
+def test_a_parameters_own_loader_finds_the_first_order(stand_ins):
+    def load(rank):
+        rank.model.scales[:] = 3
+        for layer in rank.model.layers:
+            for expert in range(EXPERTS):
+                layer.w.weight_loader(expert, 3 * (expert + 1))
+
+    def body(rank):
+        rank.move_to(FIRST)
+        rank.call_unknown(partial(load, rank))
+        rank.serve_until(FIRST)
+
+    on_engine("vllm", body)
+
+
+def test_an_unknown_method_voids_what_is_staged_and_waits_for_no_other_rank(run, monkeypatch):
+    def body(rank):
+        rank.move_to(FIRST)
+        rank.send(SECOND)
+        wait_until(lambda: rank.balancer._migration.staged)
+        if rank.number:
+            assert not rank.call_unknown(lambda: rank.balancer._migration.staged)
+        rank.serve_until(SECOND, stall=0.001)
+
+    monkeypatch.setattr(driver, "_CALL_SECONDS", 0.05)
+    run(body)
+
+
+def test_no_expert_moves_between_a_rank_that_is_updated_and_one_that_is_not_yet(run):
+    def body(rank):
+        rank.move_to(FIRST)
+        rank.send(SECOND)
+        for step in range(60):
+            if step == 50 * rank.number:
+                rank.call_unknown(partial(double_in_place, rank))
+            rank.serve(stall=0.002)
+        rank.cluster.passes[rank.number][:] = [None] * len(rank.cluster.passes[rank.number])  # half updated
+        rank.serve_until(SECOND)
+
+    run(body)
+
+
+def test_a_method_that_a_new_release_calls_before_every_pass_does_not_end_balancing(run):
+    def body(rank):
+        rank.send(FIRST)
+        for _ in range(3000):
+            rank.call_unknown(stand_in_engines.nothing)
+            rank.serve()
+            if rank.balancer.status()["plans_committed"]:
+                return
+        raise AssertionError(rank.balancer.status())
+
+    run(body)
+
+
+@pytest.mark.parametrize("follows_the_table", [True, False])
+def test_a_write_into_the_first_order_after_a_move_stops_serving(run, follows_the_table, monkeypatch):
+    trained = torch.randn(EXPERTS, 128, generator=torch.Generator().manual_seed(0))
+    trained[:, 0] = torch.arange(1, EXPERTS + 1)
+    load = stand_in_engines.Model.load_weights
+
+    def write(model, layout, drift):
+        for layer, held in zip(model.layers, layout[:, model.number], strict=True):
+            layer.w.data[:, 1:] = trained[held, 1:] * drift
+
+    def body(rank):
+        rank.move_to(FIRST)
+        rank.call_unknown(partial(write, rank.model, rank.layout if follows_the_table else START, 1.001))
+        if follows_the_table:
+            return rank.move_to(SECOND)
+        with pytest.raises(LayoutError, match="wrote experts into the slots that they had at the start"):
+            rank.serve()
+
+    monkeypatch.setattr(stand_in_engines, "WIDTH", 128)
+    monkeypatch.setattr(stand_in_engines.Model, "load_weights", lambda m, s: (load(m, s), write(m, START, 1)))
+    run(body)
+
+
+def test_a_read_sees_the_first_order_fills_no_store_and_is_no_plan(run, monkeypatch):
+    def body(rank):
+        rank.move_to(FIRST)
+        before, store = rank.balancer.status(), rank.balancer._staging.store
+        assert (rank.read() == START[:, rank.number] + 1).all()
+        rank.serve_until(FIRST)
+        assert rank.balancer._staging.store is store and store.fills == 1
+        rank.reload({0: 2})
+        rank.serve_until(FIRST)
+        assert all(
+            rank.balancer.status()[name] == before[name] for name in ("plans_committed", "experts_moved", "bytes_moved")
+        )
+
+    monkeypatch.setenv("EPLB_SOURCE", "host")
+    run(body)
+
+
+def test_a_read_that_meets_the_ranks_at_different_passes_fails_and_serving_goes_on(run, monkeypatch):
+    def body(rank):
+        rank.move_to(FIRST)
+        for step in range(2):
+            if step == rank.number and isinstance(rank, stand_in_engines.Sglang):
+                assert rank.read().parameter is None
+            elif step == rank.number:
+                with pytest.raises(EplbError, match="Pause generation first"):
+                    rank.read()
+            rank.serve()
+        rank.move_to(SECOND)
+        rank.reload({0: 2})
+        rank.serve_until(SECOND)
+
+    monkeypatch.setattr(_balancer, "_READ_SECONDS", 0.2)
+    run(body)
+
+
+def test_a_read_before_any_move_waits_for_no_other_rank(run):
+    def body(rank):
+        rank.serve()
+        if rank.number:
+            assert (rank.read() == START[:, 1] + 1).all()
+        rank.move_to(FIRST)
+
+    run(body)
+
+
+def test_a_release_of_the_kv_cache_alone_moves_nothing(stand_ins):
+    def body(rank):
+        rank.move_to(FIRST)
+        version = rank.balancer.status()["version"]
+        rank.sleep(1)
+        rank.serve()
+        return rank.balancer.status()["version"] - version
+
+    assert on_engine("sglang", body) == [0, 0]
+
+
+@pytest.mark.parametrize("source", ["auto", "host"])
+def test_a_plug_in_serves_with_no_host_copy_by_default_and_where_one_does_not_fit(run, source, monkeypatch):
+    def body(rank):
+        rank.move_to(FIRST)
+        return rank.balancer._staging.store
+
+    monkeypatch.setenv("EPLB_SOURCE", source)
+    if source == "host":
+        monkeypatch.setattr("eplb.worker._memory._cgroup_room", lambda: 100)
+    assert run(body) == [None, None]
+
+
+def test_the_engines_own_group_can_carry_the_experts(run, monkeypatch):
+    def body(rank):
+        rank.move_to(FIRST)
+        rank.reload({0: 2})
+        rank.serve_until(FIRST)
+        return rank.balancer._staging._group is rank.group
+
+    def exchange(group, sends, receives):
+        gloo = group._get_backend(torch.device("cpu"))
+        return start(gloo, sends, receives)
+
+    start = _staging.start_exchange
+    monkeypatch.setattr(_staging, "start_exchange", exchange)
+    monkeypatch.setattr(_staging, "check_transfer_group", stand_in_engines.nothing)  # torch does not know these groups
+    monkeypatch.setenv("EPLB_TRANSFER", "device")
+    assert run(body) == [True, True]
+
+
+def test_a_scale_that_the_first_pass_derives_moves_with_its_expert(run):
+    def body(rank):
+        rank.serve()
+        for layer in rank.model.layers:
+            layer.kernel = stand_in_engines.Plain(alphas=1 / layer.w.data[:, 0])
+        rank.move_to(FIRST)
+        return all(layer.kernel.alphas.equal(1 / layer.w[:, 0]) for layer in rank.model.layers)
+
+    assert all(run(body))
+
+
+def test_with_a_scale_of_the_ranks_own_the_engine_serves_on_and_nothing_moves(run):
+    def body(rank):
+        rank.serve()
+        rank.model.layers[1].input_scale = torch.tensor(1.0 + rank.number)
+        rank.send(FIRST)
+        while "input_scale of" not in (error := rank.balancer.status()["last_error"]):
+            rank.serve()
+        rank.send(SECOND)
+        for _ in range(20):
+            rank.serve(stall=0.002)
+        return "--moe-" in error, rank.balancer.status()["version"]
+
+    assert run(body) == [(True, 0)] * 2

@@ -6,8 +6,9 @@ export EPLB_ENGINES ?= $(CURDIR)/.engines
 ISOLATED := PYTHONPATH=tests $(BIN)/python tests/engines/isolated.py
 VLLM := $(EPLB_ENGINES)/vllm/ready
 SGLANG := $(EPLB_ENGINES)/sglang/ready
+ASCEND := $(EPLB_ENGINES)/ascend/ready
 
-.PHONY: run run-vllm test test-engines test-older-engines test-granite test-triton test-all device-check bench-engines lint
+.PHONY: run run-vllm run-ascend test test-engines test-older-engines test-granite test-triton test-all device-check bench-engines lint
 
 run: .venv/.run
 	$(BIN)/eplb run $(ARGS)
@@ -20,10 +21,13 @@ test: .venv/.dev
 run-vllm: .venv/.dev $(VLLM)
 	$(ISOLATED) $(BIN)/python -m engines.show_vllm
 
-test-engines: .venv/.dev $(VLLM) $(SGLANG)
+run-ascend: .venv/.dev $(ASCEND)
+	$(ISOLATED) $(BIN)/python -m engines.show_ascend
+
+test-engines: .venv/.dev $(VLLM) $(SGLANG) $(ASCEND)
 	$(ISOLATED) $(BIN)/pytest -q tests/engines -m 'servers and not (model or older)' $(ARGS)
 
-test-older-engines: .venv/.dev $(EPLB_ENGINES)/vllm-0.33.0/ready $(EPLB_ENGINES)/sglang-0.5.23/ready
+test-older-engines: .venv/.dev $(patsubst %,$(EPLB_ENGINES)/%/ready,vllm-0.33.0 sglang-0.5.23 ascend-0.30.0rc2 ascend-0.23.0)
 	$(ISOLATED) $(BIN)/pytest -q tests/engines -m older $(ARGS)
 
 test-granite: .venv/.dev $(VLLM)

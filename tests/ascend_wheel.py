@@ -11,8 +11,7 @@ _REAL = ("vllm_ascend.eplb", "vllm_ascend.ascend_config", "vllm_ascend.quantizat
 
 @contextmanager
 def importing_ascend():
-    mocked = ["vllm"] if "torch_npu" in sys.modules else ["vllm", "torch_npu"]  # the stand-in NPU brings its own
-    with importing("vllm_ascend", _REAL, mocked):
+    with importing("vllm_ascend", _REAL, ["vllm", "torch_npu"]):
         # Its one policy that needs numba, which cannot keep a cache for a module inside a wheel.
         sys.modules["vllm_ascend.eplb.core.policy.policy_flashlb"] = mock.Mock(FlashLB=object)
         yield

@@ -23,6 +23,7 @@ from eplb.worker import Balancer
 LAYERS, EXPERTS, RANKS, SLOTS = 2, 6, 2, 4
 START = np.tile(np.arange(RANKS * SLOTS) % EXPERTS, (LAYERS, 1)).reshape(LAYERS, RANKS, SLOTS)
 WIDTH, _ROUTED = 8, "vllm.model_executor.layers.fused_moe.routed_experts"
+_ASCEND_STATE = "vllm_ascend.distributed.eplb.eplb_state"
 _here = threading.local()
 
 
@@ -281,20 +282,75 @@ class Vllm(_VllmLike):
         return self.worker.extension(action)
 
 
+_BATCHES = {"scheduler_config": Plain(max_num_batched_tokens=64), "speculative_config": None}
+
+
+def _note_batch(num_tokens_padded, num_tokens_across_dp=None):
+    pass
+
+
+def _how_tokens_travel(num_tokens, vllm_config, is_draft_model=False):
+    """With the setting `gathers`, as an Atlas A2 does on many ranks: large batches are gathered."""
+    return "gathered" if _here.rank.settings.get("gathers") and num_tokens > 8 else "sent"
+
+
+def _build_routing_table(logical_to_physical_map, logical_replica_count, ep_rank):
+    turns = torch.arange(6)[:, None] + ep_rank + torch.arange(EXPERTS)
+    return logical_to_physical_map[torch.arange(EXPERTS), turns % logical_replica_count].int()
+
+
+class AscendV2(Vllm):
+    """vLLM's state, but tokens follow a table in each layer that is derived from it."""
+
+    def make_worker(self, _, **attributes):
+        theirs = self.configured(expert_placement_path=None)
+        self.runner.ascend_config = self.configured(mix_placement=False, eplb_config=theirs)
+        self.runner.get_draft_model, self.state._should_record_current_step = nothing, lambda log_stats=False: False
+        vars(attributes["vllm_config"]).update(_BATCHES)
+        super().make_worker("vllm_ascend.worker.worker", init_device=nothing, **attributes)
+        self.worker.init_device()
+
+    def build(self):
+        model, build = super().build(), sys.modules[_ASCEND_STATE].build_expert_replica_routing_table
+        for layer, *tables in zip(model.layers, self.slots, self.replicas, strict=True):
+            vars(layer).update(routed_experts=layer, local_num_experts=SLOTS, quant_method=None)
+            layer.eplb_state = EplbLayerState(expert_replica_routing_table=build(*tables, self.number))
+            vars(layer.eplb_state).update(self.settings.get("more_tables", {}))
+        return model
+
+    def routes(self):
+        return torch.stack([layer.eplb_state.expert_replica_routing_table.T for layer in self.model.layers]).numpy()
+
+    def wipe_tables(self):
+        super().wipe_tables()
+        for layer in self.model.layers:
+            layer.eplb_state.expert_replica_routing_table.fill_(5)
+
+
+class EplbLayerState(Plain):
+    pass
+
+
 class Ascend(_VllmLike):
     def start(self):
         first = replica_tables(self.held)[0][..., 0]
-        self.layers = [Plain(log2phy=row.clone()) for row in first]
-        self.updator = Plain(**dict.fromkeys(["shutdown", "warm_up_eplb", "forward_before", "forward_end"], nothing))
+        model = Model(self)
+        self.layers = list(model.layers)
+        for layer, row in zip(self.layers, first, strict=True):
+            layer.log2phy, layer.local_num_experts = row.clone(), SLOTS
+        self.updator = Plain(**dict.fromkeys(["shutdown", "warm_up_eplb", "forward_before"], lambda: None))
+        self.updator.forward_end = lambda eplb_heat_collection_status=True: 1 / 0
         self.updator.comm_group = self.coordinator
-        config = self.configured(mix_placement=False, eplb_config=self.configured(expert_map_record_path=None))
+        theirs = self.configured(expert_map_record_path=None, expert_map_path=None, num_redundant_experts=2)
+        config = self.configured(mix_placement=False, eplb_config=theirs)
         runner = self.configured(dynamic_eplb=True, eplb_pd_thresholds=16, drafter=None, ascend_config=config)
-        runner.eplb_updator, runner.parallel_config = self.updator, Plain(tensor_parallel_size=1)
-        runner.update_eplb_heat_collection_status, runner.eplb_warmup = nothing, self._warm_up_once
-        vllm_config = self.configured(lora_config=None)
-        self.make_worker("vllm_ascend.worker.worker", model_runner=runner, init_device=nothing, vllm_config=vllm_config)
+        runner.eplb_updator, runner.eplb_warmup, runner.reload_weights = self.updator, self._warm_up_once, nothing
+        runner.update_eplb_heat_collection_status = self.settings.get("note_batch", _note_batch)
+        vllm_config = self.configured(lora_config=None, parallel_config=Plain(data_parallel_size=RANKS), **_BATCHES)
+        own = {"use_v2_model_runner": False, "execute_model": nothing, "init_device": nothing}
+        self.make_worker("vllm_ascend.worker.worker", model_runner=runner, vllm_config=vllm_config, **own)
         self.worker.init_device()
-        self.load(Model(self))
+        self.load(model)
         self.worker.compile_or_warm_up_model()
 
     def _warm_up_once(self):
@@ -319,7 +375,7 @@ class Ascend(_VllmLike):
             layer.log2phy.fill_(5)
 
     def serve(self, idle=False, step=True, stall=0):
-        self.worker.model_runner.update_eplb_heat_collection_status(0 if idle else 1)
+        self.worker.model_runner.update_eplb_heat_collection_status(0 if idle else 1, None)
         self.updator.forward_before()
         self.compute()
         self.end_pass(step and self.updator.forward_end, stall)
@@ -471,6 +527,11 @@ def _modules():
             "get_mixture_of_experts_model": lambda model: model if model.moe_layers else None
         },
         "vllm.utils.network_utils": {"get_ip": None},
+        "vllm_ascend.ascend_forward_context": {
+            "select_moe_comm_method": _how_tokens_travel,
+            "MoECommType": Plain(ALLGATHER="gathered"),
+        },
+        _ASCEND_STATE: {"build_expert_replica_routing_table": _build_routing_table},
         "vllm_ascend.eplb.core.policy.policy_abstract": {"EplbPolicy": object},
         "vllm_ascend.eplb.core.policy.policy_factory": {"PolicyFactory": object},
         "sglang.srt.constants": {"HEALTH_CHECK_RID_PREFIX": "HEALTH"},
@@ -533,7 +594,7 @@ def install(patch):
     vllm.register(), sglang.register()
 
 
-ENGINES = {"vllm": Vllm, "sglang": Sglang, "vllm-ascend": Ascend}
+ENGINES = {"vllm": Vllm, "sglang": Sglang, "vllm-ascend": Ascend, "vllm-ascend-v2": AscendV2}
 
 
 def on_engine(engine, body, ahead=0, **settings):

@@ -15,12 +15,13 @@ _COMMON = {
     **{"max_position_embeddings": 512, "initializer_range": 0.1, "tie_word_embeddings": False},
     **{"bos_token_id": 0, "eos_token_id": 1, "num_experts_per_tok": TOP_K, "intermediate_size": 128},
 }
+_LARGEST = {"w8a8": 127, "w4a8": 7}
 _GROUPED = {"n_routed_experts": EXPERTS, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 1}
 
 
 def _config(kind, width):
     common = _COMMON | {"moe_intermediate_size": width}
-    if kind in ("qwen3", "stacked"):
+    if kind in ("qwen3", "stacked", *_LARGEST):
         return tf.Qwen3MoeConfig(**common, num_key_value_heads=2, head_dim=32, num_experts=EXPERTS, norm_topk_prob=True)
     if kind == "glm-mtp":
         return tf.Glm4MoeConfig(**common, **_GROUPED, num_key_value_heads=2, head_dim=64)
@@ -47,6 +48,32 @@ def _add_draft_layer(folder):
     (folder / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1}))
 
 
+def _quantise(weight, kind):
+    """Whole numbers, and a scale for each output."""
+    scale = weight.abs().amax(-1, keepdim=True) / _LARGEST[kind]
+    return (weight / scale).round(), scale
+
+
+def _save_as_modelslim(folder, kind):
+    """Ascend's format, for experts whose values are on its grid already."""
+    weights, kinds = {}, {}
+    for name, weight in load_file(folder / "model.safetensors").items():
+        parts = {name: weight}
+        if quantised := ".experts." in name:
+            whole, scale = _quantise(weight, kind)
+            parts = {name: whole.to(torch.int8), f"{name}_scale": scale, f"{name}_offset": torch.zeros_like(scale)}
+            if kind == "w4a8":
+                pieces = 16 if "down_proj" in name else 1
+                parts[name.replace("weight", "scale_bias")] = (8 * weight.sum(1, keepdim=True) / pieces).repeat(
+                    1, pieces
+                )
+                parts[name] = parts[name][::2] & 15 | parts[name][1::2] << 4
+        weights |= parts
+        kinds |= dict.fromkeys(parts, f"{kind.upper()}_DYNAMIC" if quantised else "FLOAT")
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    (folder / "quant_model_description.json").write_text(json.dumps(kinds | {"version": "1.0.0", "group_size": 0}))
+
+
 @torch.no_grad()
 def greedy(model, prompts, new_tokens):
     tokens = prompts
@@ -56,7 +83,9 @@ def greedy(model, prompts, new_tokens):
 
 
 def make(kind, folder, seed=0, width=64):
-    """Kinds: qwen3; stacked, with all experts in one tensor; glm-mtp and deepseek, with a dense layer; granite."""
+    """Kinds: qwen3; stacked, with all experts in one tensor; glm-mtp and deepseek, with a dense layer; granite;
+    and w8a8 and w4a8, for vllm-ascend.
+    """
     folder = Path(folder)
     torch.manual_seed(seed)
     tf.logging.disable_progress_bar()
@@ -65,9 +94,13 @@ def make(kind, folder, seed=0, width=64):
         for name, weight in model.named_parameters():
             if name.endswith("mlp.gate.weight"):  # long rows win more often, so the first experts are hot
                 weight.normal_(0, 0.1).mul_(torch.linspace(1.6, 0.4, len(weight))[:, None])
+            elif kind in _LARGEST and ".experts." in name:
+                weight.copy_(torch.mul(*_quantise(weight, kind)))
     model.save_pretrained(folder, save_original_format=kind != "stacked")
     if kind == "glm-mtp":
         _add_draft_layer(folder)
+    elif kind in _LARGEST:
+        _save_as_modelslim(folder, kind)
     words = Tokenizer(models.WordLevel({f"t{index}": index for index in range(WORDS)}, unk_token="t2"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     special = {"bos_token": "t0", "eos_token": "t1", "unk_token": "t2"}

@@ -12,7 +12,7 @@ from eplb.core import InvalidArgumentError
 from eplb.integrations.plugin import PLANNER, SWITCHED_ON, hook, log_through, plugin_form
 from eplb.integrations.vllm._policy import VLLM, replace_policy
 
-__all__ = ["register"]
+__all__ = ["register", "replace_policy"]
 
 _RAY_PREFIXES = "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"
 
@@ -28,11 +28,11 @@ def register() -> None:
         base = import_module("vllm.v1.worker.worker_base").WorkerBase
         if getattr(base, "has_eplb", False):
             return
-        # vllm-ascend runs on an older vLLM and has a balancer of its own, so there only a worker can tell what fits.
+        # vllm-ascend may run on an older vLLM with a balancer of its own, so there only a worker can tell what fits.
         plain = find_spec("vllm_ascend") is None
         planner = replace_policy() if form == PLANNER and plain else None
         # Only a process that reads flags has loaded this module.
-        if plain and (flags := sys.modules.get("vllm.engine.arg_utils")):
+        if flags := sys.modules.get("vllm.engine.arg_utils"):
             hook(flags.EngineArgs, "create_engine_config", before=partial(_switch_on, form))
 
         def on_worker(worker: Any, *_: Any, **__: Any) -> None:
@@ -52,7 +52,9 @@ def register() -> None:
 
 
 def _switch_on(form: str, flags: Any, *_: Any, **__: Any) -> None:
-    """vLLM makes routing tables only for its own balancer."""
+    """An engine makes routing tables only for its own balancer."""
+    from eplb.integrations import vllm_ascend
+
     with VLLM.looking_inside():
         ranks = flags.tensor_parallel_size * flags.data_parallel_size * flags.prefill_context_parallel_size
         if flags.enable_eplb or (form == PLANNER and not (flags.enable_expert_parallel and ranks > 1)):
@@ -62,6 +64,7 @@ def _switch_on(form: str, flags: Any, *_: Any, **__: Any) -> None:
             "EPLB_PLUGIN=runtime balances experts between ranks. Add --enable-expert-parallel and a "
             "--tensor-parallel-size or --data-parallel-size above 1, or unset it."
         )
-    flags.enable_eplb = True
     log_through("vllm")
-    logging.getLogger("eplb.plugin").info(SWITCHED_ON)
+    if not vllm_ascend.switch_on_v1(flags):
+        flags.enable_eplb = True
+        logging.getLogger("eplb.plugin").info(SWITCHED_ON)

@@ -38,11 +38,11 @@ class _TakesStats:
         return self._builtin.rebalance_experts(stats, live) if planned is None else planned
 
 
-def replace_policy() -> Callable[[Any], None]:
+def replace_policy(releases: Releases = VLLM) -> Callable[[Any], None]:
     """Returns what to call with each new worker."""
     module = import_module("vllm.distributed.eplb.policy")
     base, policies = module.AbstractEplbPolicy, module.EPLB_POLICIES
-    builtin, policy = policies["default"], Policy(VLLM, "EPLB policy")
+    builtin, policy = policies["default"], Policy(releases, "EPLB policy")
     if others := set(getattr(base, "__abstractmethods__", ())) - {"rebalance_experts"}:
         raise TypeError(f"a policy now also needs {', '.join(sorted(others))}")
 

@@ -1,14 +1,15 @@
-"""Our planner as vllm-ascend's policy. Each rank runs it in a child process, and all must get the same table."""
+"""Our planner as the policy of vllm-ascend's model runner V1. Each rank runs it in a child, and all get one table."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from vllm_ascend.eplb.core.policy.policy_abstract import EplbPolicy
 from vllm_ascend.eplb.core.policy.policy_factory import PolicyFactory
 
-from eplb.integrations.plugin import Policy, check_parameters, hook
-from eplb.integrations.vllm_ascend._adapter import ASCEND, SWITCH_ON
+from eplb.integrations.plugin import Policy, check_parameters
+from eplb.integrations.vllm_ascend._facts import ASCEND, SWITCH_ON_V1, refuse_wrong_placements
 
 
 class AscendPolicy(EplbPolicy):
@@ -37,7 +38,8 @@ class AscendPolicy(EplbPolicy):
         return int(not torch.equal(planned, table.long())), list(range(layers)), planned
 
 
-def replace_policy(worker: Any) -> None:
+def replace_policy(worker: Any) -> Callable[[], None]:
+    """Returns what to call once the worker has its runner."""
     check_parameters(EplbPolicy.rebalance_experts, "self", "current_expert_table", "expert_workload")
     generate, policy = (
         getattr(PolicyFactory.generate_policy, "original", PolicyFactory.generate_policy),
@@ -50,11 +52,12 @@ def replace_policy(worker: Any) -> None:
         made.append(AscendPolicy(policy, generate(policy_type)))
         return made[-1]
 
-    def after_runner() -> None:
-        if not made:
-            message = "EPLB_PLUGIN=1 does nothing without vllm-ascend's own balancer. %s, on model runner V1."
-            policy.say(logging.WARNING, message, SWITCH_ON)
+    def with_runner() -> None:
+        if made:
+            return refuse_wrong_placements(worker)
+        message = "EPLB_PLUGIN=1 does nothing without vllm-ascend's own balancer. %s, with expert parallelism."
+        return policy.say(logging.WARNING, message, SWITCH_ON_V1)
 
     generate_ours.original = generate  # type: ignore[attr-defined]
     PolicyFactory.generate_policy = staticmethod(generate_ours)
-    hook(worker, "init_device", after=after_runner)
+    return with_runner

@@ -1,0 +1,143 @@
+"""The runtime in vllm-ascend's model runner V2, which has vLLM's state but routes by tables derived from it."""
+
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import torch
+
+from eplb.integrations.plugin import check_parameters, lora_on_experts
+from eplb.integrations.plugin.driver import Driver, Method, Model, Pass, Role, RuntimeSettings, loaders, methods, refuse
+from eplb.integrations.plugin.tables import SlotEngine, replica_slots
+from eplb.integrations.vllm.runtime import VllmAdapter, layout_of
+from eplb.integrations.vllm_ascend._experts import ADVICE, LORA, AscendTensors, refuse_unsafe_formats, shared_refusals
+from eplb.integrations.vllm_ascend._facts import ASCEND, choose_alike_if_gathered
+
+_OWN_TABLE, _GATHERED_TABLE = "expert_replica_routing_table", "allgather_expert_replica_routing_table"
+# Any other tensor of a layer's state could be a table that the router reads, and that a move would leave stale.
+_KNOWN_TENSORS = {
+    *(_OWN_TABLE, _GATHERED_TABLE, "logical_to_physical_map", "logical_replica_count", "expert_load_view"),
+    *("should_record_tensor", "allgather_record_tensor", "allgather_source_is_padding"),
+}
+
+
+def take_hold(worker: Any) -> Callable[[], object]:
+    """Returns what to call once the worker has its runner."""
+    # The engine's own mover never runs. So it gets no thread, no window of loads and no transfer engine.
+    theirs = worker.vllm_config.parallel_config.eplb_config
+    theirs.use_async, theirs.communicator, theirs.window_size = False, "torch_gloo", 1
+    vars(theirs).pop("_vllm_ascend_eplb_auto_selected", None)
+    return lambda: Driver(V2Adapter(worker, choose_alike_if_gathered(worker)))
+
+
+class V2Adapter(VllmAdapter):
+    releases = ASCEND
+
+    def __init__(self, worker: Any, chooses_alike: bool) -> None:
+        super().__init__(worker)
+        self._chooses_alike = chooses_alike
+
+    def refusals(self, settings: RuntimeSettings) -> dict[str, object]:
+        config = self._worker.model_runner.ascend_config
+        placement = (
+            "expert_placement_path or mode static in --additional-config. EPLB_LAYOUT starts from a saved layout, "
+            "and `eplb export` writes the live one."
+        )
+        own = {placement: getattr(config.eplb_config, "expert_placement_path", None)}
+        return super().refusals(settings) | shared_refusals(config, settings) | own
+
+    def _known_methods(self) -> Iterator[Method]:
+        worker, runner = self._worker, self._worker.model_runner
+        state, model = runner.eplb_state, worker.get_model()
+        refuse(self._model_refusals(model) | {LORA: lora_on_experts(worker.vllm_config, model)})
+        check_parameters(state.step, "is_dummy", "is_profile", "log_stats")
+        # Before each pass it asks whether its own window is about to be read.
+        check_parameters(getattr(state, gate := "_should_record_current_step"), "log_stats")
+        setattr(state, gate, lambda log_stats=False: True)
+        yield Method(Role.PASS, worker, "execute_model", self._describe_batch)
+        # An idle rank's slots get the other ranks' real tokens. For its other dummy passes the engine stops counting.
+        yield Method(Role.PASS, runner, "_dummy_run", lambda *_, **__: Pass(counts=True))
+        yield Method(Role.STEP, state, "step")
+        yield from methods(Role.UPDATE, worker, "reload_weights", "finish_weight_update")
+        yield from methods(Role.PARTIAL_UPDATE, worker, "start_weight_update", "update_weights")
+        yield Method(Role.PARTIAL_UPDATE, runner, "reload_weights")
+        layers = [layer for live in state.model_states.values() for layer in live.model.moe_layers]
+        for each in (model, runner.get_draft_model()):
+            yield from loaders(each, layers) if each is not None else ()
+        yield Method(Role.SLEEP, worker, "sleep", lambda level=1: level >= 2)
+        yield Method(Role.SHUTDOWN, worker, "shutdown")
+        if hasattr(worker, "discard"):  # from 0.35 on the worker is a subclass of vLLM's
+            yield Method(Role.SLEEP, worker, "discard", lambda tags: "weights" in tags)
+            yield Method(Role.READ, worker, "compute_weight_checksums")
+            yield from methods(Role.PARTIAL_UPDATE, worker, "start_draft_weight_update", "reset_weights")
+
+    def models(self, settings: RuntimeSettings, wake_cost: int) -> list[Model]:
+        groups = import_module("vllm.distributed.parallel_state")
+        state, group, stages = self._worker.model_runner.eplb_state, groups.get_ep_group(), groups.get_pp_group()
+        target = import_module("vllm.model_executor.models.interfaces").get_mixture_of_experts_model(
+            self._worker.get_model()
+        )
+        found = []
+        for live in state.model_states.values():
+            live.expert_buffer.clear()  # a whole layer's experts, which only the engine's mover needs
+            method = live.model.moe_layers[0].routed_experts.quant_method
+            model = Model(
+                V2Engine(state, live, group.rank_in_group, group.world_size, self._chooses_alike),
+                group.cpu_group if self.device.type == "cpu" else group.device_group,
+                type(getattr(method, "quant_method", method)).__name__,
+                nodes=max(groups.get_node_count() // stages.world_size, 1),
+                groups=live.model.num_expert_groups or 1,
+                stage=stages.rank_in_group if stages.world_size > 1 else None,
+                draft=live.model is not target,
+            )
+            found.append(model)
+        return found
+
+
+def routing_table(slots: np.ndarray, replicas: np.ndarray, rows: int, rank: int) -> np.ndarray:
+    """The engine's rule for one layer, `[rows, experts]`: a batch's rows take an expert's replicas in turn."""
+    table = np.tile(slots[:, 0].astype(np.int32), (rows, 1))
+    [several] = np.nonzero(replicas > 1)
+    table[:, several] = slots[several, (np.arange(rows)[:, None] + rank + several) % replicas[several]]
+    return table
+
+
+class V2Engine(SlotEngine):
+    """Each rank counts the tokens that arrive in its own slots, so the ranks' counts add up in every mode."""
+
+    can_drain, advice = True, ADVICE
+
+    def __init__(self, state: Any, model_state: Any, rank: int, ranks: int, chooses_alike: bool) -> None:
+        """`state` is the `AscendEplbState`, and `model_state` one of its `model_states`."""
+        self._state, self._model_state, layers = state, model_state, model_state.model.moe_layers
+        self._derived: list[tuple[int, torch.Tensor, int]] = []  # the layer, its table, and the rank it is built for
+        for index, layer in enumerate(layers):
+            tensors = {name: value for name, value in vars(layer.eplb_state).items() if torch.is_tensor(value)}
+            if unknown := sorted(tensors.keys() - _KNOWN_TENSORS):
+                raise TypeError(f"a layer's state now also has {', '.join(unknown)}")
+            self._derived.append((index, tensors[_OWN_TABLE], 0 if chooses_alike else rank))
+            self._derived += [(index, tensors[_GATHERED_TABLE], 0)] if _GATHERED_TABLE in tensors else []
+        self.expert_layers = [
+            AscendTensors(index, layer.routed_experts, layer.routed_experts.get_expert_weights)
+            for index, layer in enumerate(layers)
+        ]
+        refuse_unsafe_formats(self.expert_layers)
+        layout, device = layout_of(model_state, ranks), model_state.physical_to_logical_map.device
+        super().__init__(layout, model_state.model.num_logical_experts, "a2a", rank, device)
+
+    def slot_counts(self) -> torch.Tensor:
+        return self._model_state.expert_load_pass
+
+    def tables(self, layout: np.ndarray, width: int) -> list[tuple[torch.Tensor, np.ndarray]]:
+        live, (slots, replicas) = self._model_state, replica_slots(layout, self.num_experts, width)
+        return [
+            (live.physical_to_logical_map, layout.reshape(len(layout), -1)),
+            (live.logical_to_physical_map[..., :width], slots),
+            (live.logical_replica_count, replicas),
+            *((table, routing_table(slots[at], replicas[at], len(table), rank)) for at, table, rank in self._derived),
+        ]
+
+    def restore(self) -> None:
+        self._model_state.logical_to_physical_map.fill_(-1)
+        self._state.should_record_tensor.fill_(True)

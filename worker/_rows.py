@@ -169,3 +169,16 @@ class RowFormat:
     def seal(self, row: torch.Tensor) -> torch.Tensor:
         """The part of `row` that holds its checksum."""
         return row[self._end : self._end + 8].view(torch.int64)
+
+    def _stamp_of(self, row: torch.Tensor, expert: int) -> tuple[torch.Tensor, int]:
+        place = row[self._end + 8 : self._end + 16].view(torch.int64)
+        return place, digest_of([*fingerprints([row[: self._end]]), expert])
+
+    def stamp(self, row: torch.Tensor, expert: int) -> None:
+        """Add its fingerprint. Unlike the checksum, that needs no copy on the host."""
+        place, stamp = self._stamp_of(row, expert)
+        place.copy_(torch.tensor([stamp], device="cpu"))
+
+    def has_stamp(self, row: torch.Tensor, expert: int) -> bool:
+        place, stamp = self._stamp_of(row, expert)
+        return int(place.cpu()) == stamp

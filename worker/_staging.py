@@ -253,7 +253,7 @@ class Staging:
         for move in (move for move in moves if move.expert >= 0):
             size, place = self.formats[move.layer].size, packed[move.sender]
             packed[move.sender] += 1
-            is_near = move.sender == move.rank if self._direct else self.hosts[move.sender] == self.hosts[move.rank]
+            is_near = self._is_near(move)
             if move.sender == self._rank:
                 self._pack_one(move, weights[move.layer], row := self._outboxes[self._rank][place, :size], watch)
                 self._sends += [] if is_near else [(row, move.rank)]
@@ -261,6 +261,10 @@ class Staging:
                 row = (self._outboxes[move.sender][place] if is_near else self._landing(len(self._arrivals)))[:size]
                 self._receives += [] if is_near else [(row, move.sender)]
                 self._arrivals.append(row)
+
+    def _is_near(self, move: Move) -> bool:
+        """Whether the receiver can read the sender's outbox."""
+        return move.sender == move.rank if self._direct else self.hosts[move.sender] == self.hosts[move.rank]
 
     def _pack_one(self, move: Move, weights: Weights, outgoing: torch.Tensor, watch: bool) -> None:
         form = self.formats[move.layer]
@@ -277,6 +281,8 @@ class Staging:
                 )
         if watch:  # of the copy, since the slot may be written while it is read
             self._given[move] = form.row_fingerprints(weights, row)
+        if not self._is_near(move):
+            form.stamp(row, move.expert)
         if row is not outgoing:
             bounced = self._landing(0)[: form.size].copy_(row, non_blocking=True)
             self._device.finish()
@@ -390,11 +396,16 @@ class Staging:
             return self._host_row[: len(row)].copy_(row, non_blocking=True)
 
     def _verify(self, arriving: Sequence[Move]) -> None:
-        for index, move in enumerate(arriving if self._options.checksum else []):
-            form = self.formats[move.layer]
-            with self._timed():
-                row = self._on_host(self._pool[index, : form.size])
-                intact = torch.equal(form.seal(row), form.checksum(row, move.expert))
+        for index, move in enumerate(arriving):
+            form, intact = self.formats[move.layer], True
+            row = self._pool[index, : form.size]
+            if not self._is_near(move):
+                with self._timed(), self._on_side():
+                    intact = form.has_stamp(row, move.expert)
+            if self._options.checksum:
+                with self._timed():
+                    row = self._on_host(row)
+                    intact &= torch.equal(form.seal(row), form.checksum(row, move.expert))
             if not intact:
                 raise TransferError(f"expert {move.expert} of layer {move.layer} arrived with a wrong checksum.")
 

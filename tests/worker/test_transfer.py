@@ -102,10 +102,13 @@ def test_ranks_on_several_hosts_get_experts_that_their_host_never_held(source, m
     on_ranks(3, body)
 
 
-def test_damaged_bytes_are_never_committed_and_the_next_plan_is():
+@pytest.mark.parametrize("on_one_host", [True, False])
+def test_damaged_bytes_are_never_committed_and_the_next_plan_is(on_one_host, monkeypatch):
+    monkeypatch.setattr(_memory, "host_name", lambda: str(on_one_host or threading.get_ident()))
+
     def body(group):
         engine = Engine(group)
-        with engine.attach(checksum=True) as balancer:
+        with engine.attach(checksum=on_one_host) as balancer:
             staging = balancer._staging
 
             def damage_once(arriving):

@@ -19,7 +19,7 @@ from ._counts import Identity
 from ._daemon import means_stop
 from ._device import Device, resolve_device
 from ._engine import Engine
-from ._membership import Membership, rank_and_size
+from ._membership import GroupRecord, Membership, rank_and_size
 from ._migration import Live, check_target
 from ._options import AttachOptions, MoveOptions
 from ._regroup import check_can_regroup, gather_survivors, refill
@@ -162,7 +162,7 @@ def attach(
         slots.fill_store(live)
         start = Live(live)
         identity = Identity(membership.rank, membership.gather(secrets.randbits(62))[0], nodes, groups, 0, member)
-        slots.groups = [identity.instance]
+        slots.groups = [GroupRecord(identity.instance)]
     membership.timeout = timeout
     balancer = Balancer(slots, start, identity)
     slots.engine.on_attach(balancer)

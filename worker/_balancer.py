@@ -40,6 +40,7 @@ class Balancer:
         self._lag_allowed = max(4, slots.options.interval // 2)
         self._twins: list[Move] = []  # to be made at the end of a reload
         self._awaits_calls_until = 0.0
+        self._between_groups = False
         self.inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self.daemon = DaemonThread(self.health)
         self._join_group(live, identity)
@@ -259,6 +260,13 @@ class Balancer:
     def _resume(self, layout: ArrayLike | None, reload_failed: bool) -> None:
         self._need_pause()
         slots, health, live = self._slots, self.health, self._migration.live
+        slots.reloads += health.reloading  # even if it fails from here on: the slots have been written
+        if self._between_groups:  # nobody to meet, and no tables to write, until a regroup succeeds
+            health.unknown_slots |= layout is not None and not np.array_equal(layout, live.layout)
+            if health.reloading:
+                health.doubt(Doubt.WEIGHTS, "its weights may have changed between two groups")
+            self._leave_pause()
+            return
         # Refused while still paused, since the old tables may not fit the slots.
         held = live.layout if layout is None else slots.check_layout(layout)
         try:
@@ -293,7 +301,7 @@ class Balancer:
         if len(set(digests)) > 1 or any(unknown):
             health.doubt(Doubt.LAYOUT, "the ranks resumed with different layouts")
             raise InvalidArgumentError(f"{health.reason}. Give all of them the one that their slots hold.")
-        slots.reloads, self._migration.calls = slots.reloads + 1, 0
+        self._migration.calls = 0
         slots.survey()
         slots.copy(self._twins)
         self._twins = []
@@ -390,6 +398,7 @@ class Balancer:
         self.pause(weights_change=False)
         try:
             health.doubt(Doubt.LAYOUT, "a regroup did not complete")
+            self._between_groups = True
             self._voter.close()
             for twin in (each for each in self._twins if each.rank == membership.rank):
                 health.unknown_slots[twin.layer, twin.slot] = True
@@ -398,7 +407,7 @@ class Balancer:
             self._leave_group()
             self._join_group(*joined)
             health.unknown_slots[:] = False  # not before the new layout is the live one
-            slots.groups = slots.groups[-1:]
+            slots.groups, self._between_groups = slots.groups[-1:], False
             health.confirm(Doubt.LAYOUT)
             health.confirm(Doubt.WEIGHTS)
         except BaseException:

@@ -40,6 +40,13 @@ def gather_digests(engine: Engine, formats: Sequence[RowFormat], layout: np.ndar
     return np.stack(group.gather(group.together(own)), axis=1)
 
 
+def by_expert(layout: np.ndarray, digests: np.ndarray, experts: int) -> np.ndarray:
+    """`[layers, experts]` from the digests of the slots of `layout`, with -1 for an expert that it lacks."""
+    found, places = np.full((len(layout), experts), -1), np.nonzero(layout >= 0)
+    found[places[0], layout[places]] = digests[places]
+    return found
+
+
 class HostStore:
     """Filled from the ranks' slots, so it holds the weights as they are served, repacked or not."""
 
@@ -60,14 +67,20 @@ class HostStore:
         lack = lack_of_room(is_new * -(-self.size // self._hosts.count(host)), group, share)
         if lack := max(group.gather(lack)):
             raise NoRoomError(f"a host copy of the experts {lack}")
+        tags = 8 * len(formats) * experts
         self.memory: SharedBytes = SharedBytes(
-            b"eplb-store", self.size, group, self._hosts, kept.memory if kept else None
+            b"eplb-store", self.size + tags, group, self._hosts, kept.memory if kept else None
         )
-        # For each layer, `[experts, bytes]`.
-        self.rows = [part.view(experts, -1) for part in self.memory.data.split(sizes)]
+        *parts, end = self.memory.data.split([*sizes, tags])
+        self.rows = [part.view(experts, -1) for part in parts]  # for each layer, `[experts, bytes]`
+        # The digest of what each row has, or 0. Shared, since ranks that were apart may have filled the same memory.
+        self._tags = end.numpy().view(np.int64).reshape(len(formats), experts)
         self.fills: int = kept.fills if kept else 0  # numbers the digests
-        known = group.gather(kept.digests.tolist() if kept and group.rank == self.memory.keeper else None)
-        self.digests: np.ndarray = np.array(known[self.memory.keeper] or np.full((len(formats), experts), -1))
+        self.digests: np.ndarray = kept.digests if kept else np.full(self._tags.shape, -1)
+
+    def has(self, experts: np.ndarray) -> bool:
+        """Whether the rows that `experts` `[layers, experts]` marks are whole, and those of this rank's last fill."""
+        return bool((self._tags == self.digests)[experts].all())
 
     def matches(self, layout: np.ndarray, digests: np.ndarray) -> bool:
         """Whether the slots that `layout` fills still hold what was stored. `digests` has its shape."""
@@ -76,12 +89,14 @@ class HostStore:
 
     def fill(self, engine: Engine, layout: np.ndarray, device: Device) -> None:
         """Copy in every expert that has changed. All ranks call it together."""
-        group, live = self._group, np.full_like(self.digests, -1)
-        places = np.nonzero(layout >= 0)
-        live[places[0], layout[places]] = gather_digests(engine, self._formats, layout, group)[places]
-        changed = live != self.digests
-        self.digests = np.where(changed, -1, live)  # until the fill is whole
-        told = group.gather(np.packbits(changed).tobytes() if group.rank == self._hosts[group.rank] else None)
+        group, experts = self._group, self._tags.shape[1]
+        live = by_expert(layout, gather_digests(engine, self._formats, layout, group), experts)
+        self.digests = np.where(live == self.digests, live, -1)  # until the fill is whole
+        changed = None
+        if group.rank == self._hosts[group.rank]:
+            changed = self._tags != live
+            self._tags[changed] = 0
+        told = group.gather(None if changed is None else np.packbits(changed).tobytes())
         wanted = {
             host: np.unpackbits(np.frombuffer(told[host], np.uint8), count=live.size).reshape(live.shape)
             for host in sorted(set(self._hosts))
@@ -93,7 +108,7 @@ class HostStore:
                 logged = now
                 log.info("filling the host copy: layer %d of %d, after %.0f s", layer + 1, len(live), now - began)
         group.gather(None)
-        self.digests, self.fills = live, self.fills + 1
+        self._tags[:], self.digests, self.fills = np.maximum(live, 0), live, self.fills + 1
 
     def _fill_layer(
         self, engine: Engine, layer: int, layout: np.ndarray, wanted: dict[int, np.ndarray], device: Device

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgpack
 import torch
@@ -19,6 +19,16 @@ _Result = TypeVar("_Result")
 _MET, _ABANDONED = b"met", b"abandoned"
 _SHORT = 248  # bytes of a value that the first round of a gather carries
 _GRACE_SECONDS = 1.0  # so that a wait with a timeout of its own can say why it failed
+
+
+class GroupRecord(NamedTuple):
+    """What a rank remembers of a group, so that ranks which were apart can tell whose weights are the newest."""
+
+    name: int  # random
+    earlier: Sequence[int] = ()  # the groups that it came from, at any remove
+    updated: Sequence[int] = ()  # those of them in which the weights may have changed
+    reloads: int = 0  # this rank's count when the group was formed
+    digests: Any = None  # [layers, experts] at that time. All later groups come from the first, so that needs none.
 
 
 def rank_and_size(group: Any) -> tuple[int, int]:
@@ -68,6 +78,8 @@ def _meet(store: Any, size: int, timeout: float, first: int = 0) -> int:
         outcome = f"{meeting}/outcome"
         if store.check([outcome]):
             continue
+        if time.monotonic() >= deadline:  # the store has thawed too late, and the caller has left
+            break
         if store.add(f"{meeting}/arrivals", 1) == size:
             store.compare_set(outcome, b"", _MET)
         while not store.check([outcome]) and time.monotonic() < deadline:
@@ -94,17 +106,20 @@ class Membership:
         try:
             first = within(timeout + _GRACE_SECONDS, lambda: _meet(shared, self.size, timeout))
             self.store = dist.PrefixStore(str(first), shared)
-            self.gloo = self.new_gloo("meetings")
         except RuntimeError as error:
             raise TransferError(
                 f"rank {self.rank} waited in vain for the others to attach or regroup: {error}"
             ) from error
+        self.gloo = self.new_gloo("meetings")
 
     def new_gloo(self, name: str) -> Any:
         """Another gloo group of these ranks, for traffic that must not queue behind the first's."""
         store = dist.PrefixStore(f"{name}/{self._meeting}", self.store)
         place = self.rank, self.size, timedelta(seconds=self.timeout)
-        return within(self.timeout + _GRACE_SECONDS, lambda: dist.ProcessGroupGloo(store, *place))
+        try:
+            return within(self.timeout + _GRACE_SECONDS, lambda: dist.ProcessGroupGloo(store, *place))
+        except RuntimeError as error:
+            raise TransferError(f"rank {self.rank} waited in vain for the others to connect: {error}") from error
 
     @contextmanager
     def jointly(self, purpose: str, seconds: float | None = None) -> Iterator[None]:

@@ -125,12 +125,12 @@ class SharedBytes:
     ) -> None:
         self._path, own = "", [rank for rank, host in enumerate(hosts) if host == hosts[group.rank]]
         brought = group.gather(kept is not None)
-        self.keeper = next((rank for rank in own if brought[rank]), own[0])  # the rank whose memory this is
+        keeper = next((rank for rank in own if brought[rank]), own[0])  # the rank whose memory this is
         problem = ""
-        if group.rank == self.keeper:
+        if group.rank == keeper:
             problem = self._map(label, size, kept._path if kept else "")  # noqa: SLF001
-        path = group.gather(self._path)[self.keeper]
-        if group.rank != self.keeper and path:
+        path = group.gather(self._path)[keeper]
+        if group.rank != keeper and path:
             problem = self._map(label, size, path)
         for rank, found in enumerate(group.gather(problem)):
             if found:

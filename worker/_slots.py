@@ -15,7 +15,7 @@ from ._device import Device
 from ._engine import Engine
 from ._health import Doubt, Health
 from ._host_store import HostStore, slot_digests
-from ._membership import Membership
+from ._membership import GroupRecord, Membership
 from ._memory import NoRoomError
 from ._migration import Move, check_target, in_batches, next_moves
 from ._options import AttachOptions
@@ -84,7 +84,7 @@ class Slots:
         self.health = Health(membership.rank, (layers, slots))
         self.staging = Staging(engine, device, options, self.health, transfer_group)
         self.reloads = 0
-        self.groups: list[int] = []  # a random name of the last group that it served in, and of those tried since
+        self.groups: list[GroupRecord] = []  # the last group that it served in, and those tried since
         self._choice = ""  # about the host copy, as it was last logged
         self._next_check, self._checked_layer, self._reported_fill = 0.0, 0, 0
 

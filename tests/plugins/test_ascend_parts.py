@@ -24,7 +24,9 @@ def test_ranks_choose_the_same_replicas_exactly_where_tokens_may_be_gathered(gat
     def body(rank):
         at_first = rank.routes()
         rank.move_to(MOVED)
-        return at_first, rank.routes()
+        # With the planner alone, the engine builds every table.
+        build = sys.modules[stand_in_engines._ASCEND_STATE].build_expert_replica_routing_table
+        return at_first, rank.routes(), build(rank.slots[0], rank.replicas[0], rank.number)
 
     for one, other in zip(*on_engine("vllm-ascend-v2", body, gathers=gathers), strict=True):
         assert np.array_equal(one, other) == gathers

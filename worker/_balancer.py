@@ -96,13 +96,13 @@ class Balancer:
             reconnected=lambda: self.inbox.put(Signal.RECONNECTED),
             waits=not identity.epoch,  # ranks that were serving must not depend on the scheduler
         )
-        undo.callback(link.close)
+        undo.callback(link.close, not identity.epoch)
         return link
 
-    def _leave_group(self) -> None:
+    def _leave_group(self, waits: bool = True) -> None:
         self._voter.close()
         if self._link:
-            self._link.close()
+            self._link.close(waits)
 
     def _run_daemon(self) -> None:
         self._slots.device.ignore_captures()
@@ -404,7 +404,7 @@ class Balancer:
                 health.unknown_slots[twin.layer, twin.slot] = True
             self._twins = []
             joined = regroup(slots, self._migration.live, self._identity, group, self._ranks_per_node)
-            self._leave_group()
+            self._leave_group(waits=False)
             self._join_group(*joined)
             health.unknown_slots[:] = False  # not before the new layout is the live one
             slots.groups, self._between_groups = slots.groups[-1:], False

@@ -78,10 +78,17 @@ class Link:
             self._newest[kind] = self._unsent[kind] = message
             self._changed.notify()
 
-    def close(self) -> None:
+    def close(self, waits: bool = True) -> None:
+        """If it `waits` for its goodbye, a frozen scheduler holds it up for more than a second."""
         with self._changed:
             self._closed.set()
             self._changed.notify()
+        if waits:
+            self._end_session()
+        else:
+            threading.Thread(target=self._end_session, name="eplb-link-close", daemon=True).start()
+
+    def _end_session(self) -> None:
         for thread in reversed(self._threads):
             # The upload thread first, so that a last Fault gets out. One stuck in a handshake ends by its deadline.
             if thread is not threading.current_thread():

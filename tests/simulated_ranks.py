@@ -12,7 +12,7 @@ from unittest.mock import patch
 import numpy as np
 import simulated_threads
 from greenlet import getcurrent
-from simulated_threads import TIMEOUT, Clock, Condition, Thread, poll, sleep
+from simulated_threads import TIMEOUT, Clock, Condition, Thread, poll, sleep, within
 
 from eplb.core import EplbError, TransferError, contiguous_layout
 from eplb.integrations.plugin import Releases, driver
@@ -531,23 +531,6 @@ class World(Clock):
             self.fail("balancing did not resume after the faults")
             raise self.violation
         self.counts["recoveries"] += not cluster.raised
-
-
-def within(seconds, call):
-    outcome, answered = [], Condition()
-
-    def run():
-        try:
-            outcome.append(call())
-        except RuntimeError as error:
-            outcome.append(error)
-        answered.notify_all()
-
-    Thread(run).start()
-    answered.wait(seconds)
-    if not outcome or isinstance(outcome[0], RuntimeError):
-        raise RuntimeError("no answer from the store")
-    return outcome[0]
 
 
 @contextmanager

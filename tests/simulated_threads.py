@@ -170,3 +170,20 @@ class SimpleQueue:
     def get(self):
         self._filled.wait_for(lambda: self._items)
         return self._items.popleft()
+
+
+def within(seconds, call):
+    outcome, answered = [], Condition()
+
+    def run():
+        try:
+            outcome.append(call())
+        except RuntimeError as error:
+            outcome.append(error)
+        answered.notify_all()
+
+    Thread(run).start()
+    answered.wait(seconds)
+    if not outcome or isinstance(outcome[0], RuntimeError):
+        raise RuntimeError("no answer from the store")
+    return outcome[0]

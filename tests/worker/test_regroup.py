@@ -11,6 +11,7 @@ from thread_ranks import Engine, make_group, on_ranks, random_layout, same_sets
 
 from eplb.core import EplbError, LayoutError, TransferError, check_layout, replica_counts
 from eplb.worker._regroup import plan_refill
+from eplb.worker._slots import Slots
 from eplb.worker._vote_io import Tree
 
 
@@ -106,6 +107,111 @@ def test_a_regroup_that_fails_after_its_copies_is_mended_by_the_next(monkeypatch
                 assert layer.dispatcher.weights["down"].equal(whole.down[layer.dispatcher.layout[engine.rank]])
 
     monkeypatch.setattr(Tree, "_dial", broken)
+    on_ranks(3, body)
+
+
+@pytest.mark.parametrize("weights_change", [False, True])
+def test_after_a_failed_regroup_a_pause_ends_well_and_only_a_regroup_lets_the_rank_serve(weights_change, monkeypatch):
+    smaller, fill = dist.HashStore(), Slots.fill_store
+
+    def failing(slots, layout):
+        if slots.membership.size == 2:
+            raise TransferError("the device is lost")
+        fill(slots, layout)
+
+    def body(group):
+        engine = Engine(group, layers=2, spare_slots=2, dispatch="static")
+        with engine.attach() as balancer:
+            if engine.rank < 2:
+                with pytest.raises(TransferError, match="the device is lost"):
+                    balancer.regroup(make_group(smaller, engine.rank, 2))
+                with balancer.paused(weights_change):
+                    pass
+                with pytest.raises(LayoutError, match="must not serve: a regroup did not complete"):
+                    balancer.step()
+            balancer.regroup(group)
+            engine.serve(2)
+
+    monkeypatch.setattr(Slots, "fill_store", failing)
+    on_ranks(3, body)
+
+
+def split_and_merge(apart, merged, **options):
+    """Two ranks go on alone, each with every expert, and then meet again."""
+
+    def body(group):
+        engine = Engine(group, layers=1, spare_slots=4, dispatch="static")
+        with engine.attach(**options) as balancer:
+            balancer.regroup(make_group(dist.HashStore(), 0, 1))
+            apart(engine)
+            merged(engine)
+
+    on_ranks(2, body)
+
+
+def scale(engine, factor, slots=True):
+    engine.whole[0].down.mul_(factor)
+    if slots:
+        engine.layers[0].dispatcher.weights["down"].data.mul_(factor)
+
+
+@pytest.mark.parametrize("written", [0, 1])
+def test_the_half_that_was_written_to_wins_a_merge_however_often_the_other_regrouped(written):
+    def apart(engine):
+        scale(engine, -2, slots=engine.rank == written)
+        if engine.rank != written:
+            engine.balancer.regroup(make_group(dist.HashStore(), 0, 1))
+
+    def merged(engine):
+        engine.balancer.regroup(engine.group)
+        engine.serve(2)
+
+    split_and_merge(apart, merged)
+
+
+def test_halves_that_had_the_same_update_merge_without_a_copy():
+    def apart(engine):
+        with engine.balancer.paused():
+            scale(engine, -2)
+
+    def merged(engine):
+        engine.balancer.regroup(engine.group)
+        engine.serve(2)
+        assert engine.balancer.status()["experts_moved"] == 0
+
+    split_and_merge(apart, merged)
+
+
+def test_halves_whose_updates_compete_do_not_merge_and_can_go_on_apart():
+    def apart(engine):
+        with engine.balancer.paused():
+            scale(engine, 2 + engine.rank)
+
+    def merged(engine):
+        with pytest.raises(LayoutError, match="not known whose weights are the newest"):
+            engine.balancer.regroup(engine.group)
+        engine.balancer.regroup(make_group(dist.HashStore(), 0, 1))
+        engine.serve(2)
+
+    split_and_merge(apart, merged)
+
+
+def test_a_fill_mends_the_rows_that_another_half_wrote_into_the_same_memory():
+    smaller, alone = dist.HashStore(), dist.HashStore()
+
+    def body(group):
+        engine = Engine(group, layers=1, spare_slots=5, dispatch="static")
+        with engine.attach() as balancer:
+            balancer.regroup(make_group(smaller, engine.rank, 2) if engine.rank < 2 else make_group(alone, 0, 1))
+            for turn in (2, 0):
+                engine.meet()
+                if (engine.rank == 2) == (turn == 2):
+                    with balancer.paused():
+                        scale(engine, -2 if turn else 1)
+            if engine.rank < 2:
+                store, weights = balancer._staging.store, engine.layers[0].dispatcher.weights
+                assert all(store.is_intact(weights, 0, expert, row) for expert, row in enumerate(store.rows[0]))
+
     on_ranks(3, body)
 
 

@@ -8,7 +8,7 @@ VLLM := $(EPLB_ENGINES)/vllm/ready
 SGLANG := $(EPLB_ENGINES)/sglang/ready
 ASCEND := $(EPLB_ENGINES)/ascend/ready
 
-.PHONY: run run-vllm run-ascend test test-engines test-older-engines test-granite test-triton test-all device-check bench-engines lint
+.PHONY: run run-vllm run-ascend test test-engines test-older-engines test-granite test-triton test-all device-check soak bench-engines bench-update lint
 
 run: .venv/.run
 	$(BIN)/eplb run $(ARGS)
@@ -40,6 +40,12 @@ test-triton: .venv/.dev build/triton
 # On the Python at hand, since a borrowed machine often has no network.
 device-check:
 	$(PYTHON) tests/device_check.py $(ARGS)
+
+soak: .venv/.dev $(VLLM) $(SGLANG)
+	SOAK_SECONDS=600 $(ISOLATED) $(BIN)/pytest -q -s tests/engines/test_trainers.py -m servers $(ARGS)
+
+bench-update: .venv/.dev $(VLLM)
+	$(ISOLATED) $(BIN)/python benchmarks/weight_update.py $(ARGS)
 
 bench-engines: .venv/.dev $(VLLM) $(SGLANG)
 	$(ISOLATED) $(BIN)/python benchmarks/inside_engines.py $(ARGS)

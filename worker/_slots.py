@@ -247,7 +247,8 @@ class Slots:
                 f"{move.expert} of layer {move.layer} on rank {move.rank}"
             )
 
-        if scales and len(scales) == len(copies) and set().union(*scales.values()) <= set(self.engine.unlisted()):
+        only_scales = scales and len(scales) == len(copies) and not health.doubts(Doubt.TENSORS)
+        if only_scales and set().union(*scales.values()) <= set(self.engine.unlisted()):
             health.doubt(Doubt.TENSORS, f"no expert can move: {differ(scales)}, a tensor that the engine does not list")
         if health.doubts(Doubt.TENSORS):  # the scales may rightly differ, and a copy would not be whole
             copies = {move: names for move, names in copies.items() if move not in scales}

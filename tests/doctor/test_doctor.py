@@ -8,7 +8,7 @@ from thread_ranks import on_ranks
 from eplb.cli._doctor import _report
 from eplb.doctor import CHECK_NAMES, _examine, _moves, _routes
 from eplb.doctor._fixture import Place
-from eplb.worker import RowFormat
+from eplb.worker import Staging
 from eplb.worker.native import _torch_kernels
 
 NOT_ON_A_CPU = ["triton", "graph across a commit", "no host sync", "FRACTAL_NZ weights"]
@@ -36,11 +36,9 @@ def test_under_torchrun_one_rank_reports():
 
 
 def test_a_wrong_kernel_and_wrong_bytes_are_found(monkeypatch):
-    route, pack = _torch_kernels.route, RowFormat.pack
+    route = _torch_kernels.route
     monkeypatch.setattr(_torch_kernels, "route", lambda *arguments: route(*arguments).flip(1))
-    monkeypatch.setattr(
-        RowFormat, "pack", lambda form, weights, slot, row: pack(form, weights, slot, row) or row[:1].zero_()
-    )
+    monkeypatch.setattr(Staging, "_write_slots", lambda staging: None)
     events = outcomes({"kernels": _routes.kernels, "moved bytes": _moves.moved_bytes}, monkeypatch)
     report = _report("cpu", events, ("kernels", "moved bytes"), "")
     assert not report["passed"]

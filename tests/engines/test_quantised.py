@@ -65,8 +65,6 @@ def test_what_cannot_move_serves_on_unchanged_and_names_the_tensor_and_the_flag(
             assert case.refused in stages[stage]["stopped"]
         else:
             assert stages[stage].get("wrong") == [], (stage, stages[stage])
-    if case.kernel == "hpc_ops" and "replicas differ" in stages["move"]["error"]:
-        pytest.xfail("the replica check replaces the obstacle's text with its own, which names no flag")
     assert case.refused in stages["move"]["error"] and FLAGS[name.partition("-")[0]] in stages["move"]["error"]
 
 

@@ -91,11 +91,14 @@ def test_the_engines_own_mover_carries_out_the_planners_plans(line, chip, serve)
     else:
         flags = eplb_flags("ascend", 4, window_size=8, step_interval=8)
     server = serve(line, chip, "tp", flags=flags, EPLB_PLUGIN=1)
+    # Runner V1 plans again once it has moved. On 0.35 the planning process's own log is not shown.
+    sign = "eplb: bal" if "v1" in line else "EPLB cycle committed"
     for _ in range(100):
         server.check_answers(prompts=PROMPTS)
-        if server.output.count("eplb: bal") > 2:  # two plans are in place
+        if server.output.count(sign) > 1:
             break
-    assert server.output.count("eplb: bal") > 2
+    server.check_answers(prompts=PROMPTS)
+    assert server.output.count(sign) > 1 and "eplb: bal" in server.output
     assert server.output.count("eplb is vllm-ascend's EPLB policy") == 1
 
 

@@ -99,7 +99,8 @@ def _now_or_pinned(tensor):
 def _copy(target, source, non_blocking=False):
     forms = {get_npu_format(target), get_npu_format(source)}
     whole = all(tensor.nbytes == tensor.untyped_storage().nbytes() for tensor in (target, source))
-    if forms != {ND} and not (len(forms) == 1 and whole):
+    onto_itself = target.data_ptr() == source.data_ptr()  # as in vLLM's warm-up
+    if forms != {ND} and not (len(forms) == 1 and (whole or onto_itself)):
         raise RuntimeError("this copy would corrupt a FRACTAL_NZ tensor, or read it in the wrong order")
     current_stream().queue(functools.partial(on_host(target).detach().copy_, _now_or_pinned(source)))
     crosses = target.device.type != source.device.type

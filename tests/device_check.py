@@ -1,10 +1,11 @@
-"""Run the doctor, the GPU tests and the benchmarks on one CUDA device, from a checkout and with nothing installed.
+"""Run the doctor, the device tests and the benchmarks on one GPU or NPU, from a checkout and with nothing installed.
 
-python3 tests/device_check.py [--report FILE] [--wheels FOLDER]
+python3 tests/device_check.py [--device cuda|npu] [--report FILE] [--wheels FOLDER]
 """
 
 import argparse
 import contextlib
+import importlib.util
 import os
 import signal
 import subprocess
@@ -17,13 +18,17 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 _MACHINE = """
 import importlib.util, sys
-needed = "torch triton numpy numba msgpack pydantic typer rich psutil yaml safetensors prometheus_client pytest"
-missing = [name for name in [*needed.split(), "pytest_timeout", "hypothesis"] if not importlib.util.find_spec(name)]
+kind = sys.argv[1]
+needed = "torch numpy numba msgpack pydantic typer rich psutil yaml safetensors prometheus_client".split()
+needed += ["torch_npu"] if kind == "npu" else ["triton", "pytest", "pytest_timeout", "hypothesis"]
+missing = [name for name in needed if not importlib.util.find_spec(name)]
 print("Python", sys.version)
 if missing:
     sys.exit(f"Missing: {', '.join(missing)}. Bring their wheels in .whl/.")
 import torch
-print("torch", torch.__version__, "on", torch.cuda.get_device_name())
+if kind == "npu":
+    import torch_npu
+print("torch", torch.__version__, "on", getattr(torch, kind).get_device_name(0))
 """
 # Without a device the tests would skip, which must not read as a pass.
 _TESTS = """
@@ -31,13 +36,17 @@ import sys, pytest, torch
 torch.zeros(1, device="cuda")
 sys.exit(pytest.main(["-q", "-rs", "-p", "no:cacheprovider", "-m", "gpu", "tests/worker/test_gpu.py"]))
 """
-STEPS = {
-    "machine": ["-c", _MACHINE],
-    "doctor": ["-m", "eplb", "doctor", "--device", "cuda"],
-    "tests": ["-c", _TESTS],
-    "kernels": ["benchmarks/route_kernels.py"],
-    "overhead": ["-m", "eplb", "bench", "overhead", "--device", "cuda", "--rounds", "5"],
-}
+
+
+def steps_for(kind):
+    """The Triton kernels and their tests are CUDA's alone. On an NPU the doctor checks graphs and streams."""
+    only_cuda = {"tests": ["-c", _TESTS], "kernels": ["benchmarks/route_kernels.py"]}
+    return {
+        "machine": ["-c", _MACHINE, kind],
+        "doctor": ["-m", "eplb", "doctor", "--device", kind],
+        **(only_cuda if kind == "cuda" else {}),
+        "overhead": ["-m", "eplb", "bench", "overhead", "--device", kind, "--rounds", "5"],
+    }
 
 
 def run_step(words, environment, seconds):
@@ -79,10 +88,15 @@ def check(steps, report, wheels, seconds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    usual = "npu" if importlib.util.find_spec("torch_npu") else "cuda"
+    parser.add_argument("--device", choices=("cuda", "npu"), default=usual, help="npu where torch_npu is installed")
     parser.add_argument("--report", type=Path, default=ROOT / "build" / "device-check.txt")
     parser.add_argument("--wheels", type=Path, default=ROOT / ".whl", help="of packages that this Python lacks")
     parser.add_argument("--seconds", type=float, default=300, help="after which a step is stopped")
-    parser.add_argument("--step", action="append", choices=STEPS, help="run only this one; may be repeated")
+    parser.add_argument("--step", action="append", choices=steps_for("cuda"), help="run only this one; may be repeated")
     given = parser.parse_args()
-    chosen = {name: STEPS[name] for name in given.step or STEPS}
+    steps = steps_for(given.device)
+    if lacking := set(given.step or ()) - steps.keys():
+        parser.error(f"the step {min(lacking)} needs CUDA. On an NPU, choose from {', '.join(steps)}.")
+    chosen = {name: steps[name] for name in given.step or steps}
     sys.exit(not check(chosen, given.report, given.wheels, given.seconds))

@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 ND, FRACTAL_NZ = 2, 29
 _READS = ("_local_scalar_dense", "nonzero", "equal", "bincount", "masked_select", "_unique2")
 _libraries = []
+_options = {"ALLOW_INTERNAL_FORMAT": b"disable"}  # the default on A2 and A3
 
 
 def run_tests(path, *arguments):
@@ -131,7 +132,15 @@ def _copy_from(source, target, non_blocking=False):
     return target
 
 
+class _Config:
+    """As torch_npu's, which can be written but not read."""
+
+    def __setattr__(self, name, value):
+        _options[name.upper()] = b"enable" if value else b"disable"
+
+
 def _format_cast(tensor, form):
+    form = form if _options["ALLOW_INTERNAL_FORMAT"] == b"enable" else ND
     return tensor if tensor.form == form else NpuTensor(tensor.clone().host, int(form))
 
 
@@ -154,6 +163,7 @@ def install():
     torch_npu = sys.modules["torch_npu"] = types.ModuleType("torch_npu")
     torch_npu.__spec__ = types.SimpleNamespace(name="torch_npu")
     vars(torch_npu).update(npu=module, get_npu_format=lambda tensor: tensor.form, npu_format_cast=_format_cast)
+    module.config, torch_npu._C = _Config(), types.SimpleNamespace(_npu_getOption=_options.get)
     aten, library = torch.ops.aten, torch.library.Library("aten", "IMPL")
     _libraries.append(library)
     for operation in (

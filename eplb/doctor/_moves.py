@@ -58,13 +58,19 @@ def fractal_nz(place: Place) -> str:
         raise NotRunError("only Ascend has this format")
     torch_npu = import_module("torch_npu")
     own = _random_bytes(place)[place.layout[place.group.rank()]]
-    weights = {
-        str(dtype): [torch_npu.npu_format_cast(slot.view(dtype).to(place.device), _FRACTAL_NZ) for slot in own]
-        for dtype in (torch.float16, torch.bfloat16, torch.int8)
-    }
-    if any(int(torch_npu.get_npu_format(slots[0])) != _FRACTAL_NZ for slots in weights.values()):
-        raise NotRunError("torch_npu would not cast to it; see torch.npu.config.allow_internal_format")
-    _move_and_compare(place, weights, lambda slot: torch_npu.npu_format_cast(slot, _ND))
+    # Off by default on A2 and A3, where vllm-ascend turns it on. torch_npu's config can only be written.
+    before = torch_npu._C._npu_getOption("ALLOW_INTERNAL_FORMAT")  # noqa: SLF001
+    torch_npu.npu.config.allow_internal_format = True
+    try:
+        weights = {
+            str(dtype): [torch_npu.npu_format_cast(slot.view(dtype).to(place.device), _FRACTAL_NZ) for slot in own]
+            for dtype in (torch.float16, torch.bfloat16, torch.int8)
+        }
+        if any(int(torch_npu.get_npu_format(slots[0])) != _FRACTAL_NZ for slots in weights.values()):
+            raise NotRunError("torch_npu does not cast to it on this chip, even with allow_internal_format")
+        _move_and_compare(place, weights, lambda slot: torch_npu.npu_format_cast(slot, _ND))
+    finally:
+        torch_npu.npu.config.allow_internal_format = before != b"disable"
     return "float16, bfloat16 and int8, one tensor per slot"
 
 

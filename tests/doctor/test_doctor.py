@@ -1,6 +1,8 @@
 import json
+from pathlib import Path
 
 import pytest
+import python_npu
 import torch
 from like_torchrun import run_two_ranks
 from thread_ranks import on_ranks
@@ -62,3 +64,8 @@ def test_a_missing_device_is_bad_input(cli):
     status, _, error = cli("doctor", "--device", "npu")
     assert status == 2
     assert "torch_npu" in error
+
+
+@pytest.mark.slow
+def test_on_the_stand_in_npu():
+    python_npu.run_tests(Path(__file__).with_name("on_default_npu.py"))

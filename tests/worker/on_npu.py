@@ -29,6 +29,8 @@ from eplb.worker import (
 )
 from eplb.worker._staging import start_exchange
 
+torch.npu.config.allow_internal_format = True  # as vllm-ascend does
+
 EXPERTS = 8
 SOURCES = pytest.mark.parametrize("source", ["host", "peer"])
 

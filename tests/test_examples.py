@@ -1,4 +1,5 @@
 import re
+import runpy
 from pathlib import Path
 
 from like_torchrun import run_two_ranks
@@ -25,3 +26,11 @@ def test_on_a_transformers_model(tmp_path):
     printed = run_example("transformers_model.py", save_with_tokenizer("granitemoe", tmp_path))
     steps = dict(re.findall(r"rank (\d): (\d+) steps, 'w3 w3", printed))
     assert steps["0"] == steps["1"] != "0"
+
+
+def test_a_unit_test_of_mindie_sds_thread_body():
+    names = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "mindiesd_unit_test.py"))
+    tests = [test for name, test in names.items() if name.startswith("test_")]
+    assert len(tests) == 3
+    for test in tests:
+        test()

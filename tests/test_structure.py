@@ -33,7 +33,7 @@ PUBLIC = {
     "eplb.cluster": "group_options",
     "eplb.integrations.transformers": "load parallelize",
     "eplb.integrations.mindiesd": "DynamicDispatcher ExpertLoadCollector construct_expert_info_transfer_pool "
-    "run_scheduler",
+    "TaskPayload TaskType expert_info_transfer_pool parse_module run_scheduler",
 }
 
 

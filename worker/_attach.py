@@ -24,7 +24,7 @@ from ._migration import Live, check_target
 from ._options import AttachOptions, MoveOptions
 from ._regroup import check_can_regroup, gather_survivors, refill
 from ._slots import Slots, widths_of
-from .native import NativeEngine, parse_module
+from .native import LayerSlots, NativeEngine, parse_module
 
 
 def _engine_of(model: object, membership: Membership) -> Engine:
@@ -171,6 +171,11 @@ def attach(
 
 def _check_device(module: nn.Module, device: str | torch.device | int) -> None:
     for dispatcher in parse_module(module)[0][:1]:
+        if not isinstance(getattr(dispatcher, "state", None), LayerSlots):
+            raise InvalidArgumentError(
+                "each layer needs eplb.worker's DynamicDispatcher. For MindIE-SD's layers, use the function of this "
+                "name in eplb.integrations.mindiesd."
+            )
         actual = dispatcher.state.table.device
         if resolve_device(f"{actual.type}:{device}" if isinstance(device, int) else device) != actual:
             raise InvalidArgumentError(f"device is {device}, but the experts are on {actual}.")
@@ -210,8 +215,13 @@ def expert_info_transfer_pool(
     module: nn.Module, instruction_queue: Any, upload_queue: Any, device: str | torch.device | int
 ) -> None:
     """A thread's body: serve an attached `module` from these queues, until None or "exit" comes."""
-    _check_device(module, device)
     dispatchers, _ = parse_module(module)
+    if not all(isinstance(getattr(dispatcher, "state", None), LayerSlots) for dispatcher in dispatchers):
+        raise InvalidArgumentError(
+            "the module is not attached, and its dispatchers have no slots. For stand-in layers, and for MindIE-SD's "
+            "before a pool exists, use eplb.integrations.mindiesd.expert_info_transfer_pool."
+        )
+    _check_device(module, device)
     balancer = dispatchers[0].state.balancer() if dispatchers else None
     if balancer is None or balancer.health.closed:
         # Attaching here, beside a running forward pass, would start the ranks' step counts at different passes.

@@ -1,9 +1,11 @@
 """The two modules that MindIE-SD's MoE layers hold."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from eplb import worker
@@ -17,6 +19,7 @@ class ExpertLoadCollector(worker.ExpertLoadCollector, nn.Module):
         super().__init__(routed_expert_num)
         self.routed_expert_num, self.lb_interval = routed_expert_num, lb_interval
         self.experts_of: Callable[[torch.Tensor], torch.Tensor] | None = None  # when the model collects slots
+        self.task_transfer: Any = None  # set by a thread body that serves it without a pool
 
     def collect_expert_load(self, indices_expert: torch.Tensor) -> None:
         """Count routed rows by expert id. Ids out of range are padding."""
@@ -26,6 +29,8 @@ class ExpertLoadCollector(worker.ExpertLoadCollector, nn.Module):
         if self.experts_of:
             ids = self.experts_of(ids)
         self.collect(ids, (ids >= 0) & (ids < self.routed_expert_num))
+        if self.task_transfer is not None:
+            self.task_transfer.profile_emit_task()
 
     def get_expert_load(self) -> torch.Tensor:
         """Prefix sums of the counts that no step has taken up yet, which are then cleared. Syncs with the host."""
@@ -57,6 +62,9 @@ class DynamicDispatcher(worker.DynamicDispatcher, nn.Module):
         self._whole = {"weight1": weight1.detach(), "weight2": weight2.detach()}
         self._on_check: Callable[[DynamicDispatcher], None] | None = None  # set once it is in a pool
         self.update_flag = self._handed_over = False
+        # Without a pool: the update that waits for the next check, and the weights of the last one that was taken.
+        self._staged: dict[str, Any] | None = None
+        self._taken: tuple[nn.ParameterList, nn.ParameterList] | None = None
         self.expert_trans_tensor: torch.Tensor | None = None
         # The slots come later: only the scheduler knows --redundant, and only the pool the device.
         blocks = np.arange(ep_size + 1) * routed_expert_num // ep_size
@@ -88,17 +96,65 @@ class DynamicDispatcher(worker.DynamicDispatcher, nn.Module):
             self._on_check(self)
             # The first pass hands over the slots, so that the model lets go of its own copy.
             self.update_flag |= not self._handed_over
+        elif (update := self._staged) is not None:
+            with torch.inference_mode():
+                self.device_indices_map.copy_(update["device_indices_map"])
+                self.local_expert_indices_map.copy_(update["local_expert_indices_map"])
+            self._taken, self.expert_trans_tensor = (
+                (update["weight1"], update["weight2"]),
+                update["expert_trans_tensor"],
+            )
+            self.local_expert_list = list(update["local_expert_list"])
+            self.local_expert_num, self.update_flag, self._staged = len(self.local_expert_list), True, None
         return self.update_flag
 
     def update_module_weight_and_map(
         self,
     ) -> tuple[nn.ParameterList, nn.ParameterList, int, torch.Tensor, torch.Tensor, list[int]]:
-        if not self._on_check:
-            raise InvalidArgumentError("there is no update before construct_expert_info_transfer_pool is called.")
+        if not (self._on_check or self._taken):
+            raise InvalidArgumentError(
+                "there is no update before construct_expert_info_transfer_pool is called, or check_consistency() "
+                "has found one."
+            )
         self.update_flag, self._handed_over = False, True
-        weight1, weight2 = (nn.ParameterList(nn.Parameter(e, False) for e in slots) for slots in self.weights.values())
+        weight1, weight2 = self._taken or (
+            nn.ParameterList(nn.Parameter(e, False) for e in slots) for slots in self.weights.values()
+        )
         maps = self.device_indices_map, self.local_expert_indices_map
         return weight1, weight2, self.local_expert_num, *maps, self.local_expert_list
+
+    @property
+    def weight1_list_cpu(self) -> list[torch.Tensor]:
+        """All experts, until the pool is constructed."""
+        return list(self._whole.get("weight1", ()))
+
+    @property
+    def weight2_list_cpu(self) -> list[torch.Tensor]:
+        return list(self._whole.get("weight2", ()))
+
+    @property
+    def update_valid_tensor(self) -> torch.Tensor:
+        return torch.tensor([int(self._staged is not None)], device=self.device_indices_map.device)
+
+    def copy_module_weight_and_map(self, **update: Any) -> None:
+        """Stage an update for the next `check_consistency`. Only for one process without a pool."""
+        if self._on_check or (dist.is_initialized() and dist.get_world_size() > 1):
+            raise InvalidArgumentError(
+                "one rank cannot take an update by itself, since the others would not switch in the same pass. "
+                "Call construct_expert_info_transfer_pool on every rank, and leave the updates to the scheduler."
+            )
+        experts, held = self.routed_expert_num, list(update["local_expert_list"])
+        ranks, slots = update["device_indices_map"].tolist(), update["local_expert_indices_map"].tolist()
+        if not (
+            np.shape(ranks) == np.shape(slots) == (experts,)
+            and all(0 <= expert < experts and slots[expert] == slot for slot, expert in enumerate(held))
+            and all(0 <= rank < self.ep_size and (rank != self.ep_rank or e in held) for e, rank in enumerate(ranks))
+        ):
+            raise InvalidArgumentError(
+                f"the update's maps do not fit its local_expert_list {held}. For each of the {experts} experts, "
+                "device_indices names a rank that holds it, and local_expert_indices its place in the list or -1."
+            )
+        self._staged = update
 
     def join_pool(self, on_check: Callable[["DynamicDispatcher"], None]) -> None:
         self._on_check, self._whole = on_check, {}
@@ -115,6 +171,8 @@ class DynamicDispatcher(worker.DynamicDispatcher, nn.Module):
     def fill_slots(self, device: torch.device, spare_slots: int, mode: str) -> None:
         if self._on_check:
             raise InvalidArgumentError("this layer's DynamicDispatcher is already in a pool.")
+        if self._staged or self._taken:
+            raise InvalidArgumentError("this layer's DynamicDispatcher was updated outside a pool. Make a new one.")
         experts, ranks = self.routed_expert_num, self.ep_size
         layout = contiguous_layout(1, experts, ranks, slots_per_rank(experts, ranks, spare_slots))[0]
         own = layout[self.ep_rank].tolist()

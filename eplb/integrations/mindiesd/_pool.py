@@ -139,6 +139,7 @@ def construct_expert_info_transfer_pool(
                 raise InvalidArgumentError("each layer needs this module's DynamicDispatcher.")
             layer.dispatcher.fill_slots(target, spare_slots, "a2a" if mode == "A2A" else "ag")
             layer.expert_load_collector.state = LayerCounters(layer.dispatcher.num_experts, target)
+            layer.expert_load_collector.task_transfer = None
         return MindieEngine(module, group.rank, group.size)
 
     engine = group.together(make_engine)

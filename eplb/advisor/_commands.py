@@ -7,13 +7,13 @@ from typing import Any
 
 from eplb.advisor._advice import Advice
 from eplb.advisor._setup import DISPATCH_OF
-from eplb.formats import runtime_flags
+from eplb.formats import AscendRelease, runtime_flags
 
 _NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
 _OPTIONS_FILE = "eplb-options.json"
 
 
-def next_steps(advice: Advice, load_arguments: Sequence[str]) -> dict[str, str]:
+def next_steps(advice: Advice, load_arguments: Sequence[str], ascend: AscendRelease | None = None) -> dict[str, str]:
     """By what each does. `load_arguments` name the loads and their model, as `eplb plan` takes them."""
     if advice.verdict == "off":
         return {}
@@ -21,12 +21,13 @@ def next_steps(advice: Advice, load_arguments: Sequence[str]) -> dict[str, str]:
     words = ["eplb", "plan", *load_arguments, "--ranks", setup.ranks, "--spare-slots", spare]
     words += ["--nodes", setup.nodes, "--groups", setup.groups] * (setup.nodes > 1)
     words += ["--engine", setup.engine] * (setup.engine is not None)
+    words += ascend.option if ascend else []
     # Without an engine, a format that the user adds must not change the rule behind the figure.
     words += ["--dispatch", setup.rule] * (setup.rule != DISPATCH_OF.get(setup.engine or ""))
     words += [f"--{'' if setup.group_locality else 'no-'}group-locality"] * (setup.group_locality is not None)
     words += ["--wake-cost", f"{setup.wake_cost:g}"] * bool(setup.wake_cost)
     if advice.verdict == "live":
-        return _live_steps(advice, shlex.join(map(str, [*words, "--format", "eplb", "-o", "plan.json"])))
+        return _live_steps(advice, shlex.join(map(str, [*words, "--format", "eplb", "-o", "plan.json"])), ascend)
     name = {"trtllm": "plan.yaml", "omni": "plan.npy"}.get(setup.engine or "", "plan.json")
     what = (
         "Make the plan; it prints the flags that load it"
@@ -36,7 +37,7 @@ def next_steps(advice: Advice, load_arguments: Sequence[str]) -> dict[str, str]:
     return {what: shlex.join(map(str, [*words, "-o", name]))}
 
 
-def _live_steps(advice: Advice, plan: str) -> dict[str, str]:
+def _live_steps(advice: Advice, plan: str, ascend: AscendRelease | None) -> dict[str, str]:
     setup, best = advice.replay.setup, advice.best.outcome
     redundant = advice.redundant_experts(best.spare_slots)
     steps = {"Make the plan to start from": plan}
@@ -54,9 +55,9 @@ def _live_steps(advice: Advice, plan: str) -> dict[str, str]:
         flags = runtime_flags(engine, redundant, setup.rule)
         steps[f"{_NAMES[engine]}, with the runtime"] = f"{variables}{level} {_launch(advice, engine)} {flags}"
     if setup.engine == "vllm-ascend":
-        config = json.dumps({"eplb_config": {"dynamic_eplb": True, "num_redundant_experts": redundant}})
-        flags = f"--enable-expert-parallel --additional-config '{config}'"
-        steps["vllm-ascend, with the runtime"] = f"{variables} DYNAMIC_EPLB=true {_launch(advice, 'vllm')} {flags}"
+        own, words = (ascend or AscendRelease()).balancing(redundant)
+        flags = shlex.join(["--enable-expert-parallel", *words])
+        steps["vllm-ascend, with the runtime"] = " ".join([variables, *own, _launch(advice, "vllm"), flags])
     if setup.engine is None:
         nodes = f", nodes={setup.nodes}, groups={setup.groups}" * (setup.nodes > 1)
         steps["eplb's own runtime"] = (

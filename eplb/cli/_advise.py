@@ -33,6 +33,7 @@ def advise(
         typer.Option(metavar="N,N", help="Steps between plans to try.", show_default="three that suit the trace"),
     ] = None,
     engine: shared.EngineName = None,
+    ascend_release: shared.AscendOption = None,
     dispatch: shared.DispatchRule = None,
     nodes: Annotated[
         int | None, typer.Option(min=1, help="Machines that the ranks span.", show_default="from --device, or 1")
@@ -116,8 +117,9 @@ def advise(
         next_steps as steps_after,
         write_report,
     )
-    from eplb.formats import parse_bandwidth, parse_bytes
+    from eplb.formats import NO_REPLICAS_ON_A2, ascend_notes, parse_bandwidth, parse_bytes
     from eplb.planner import warm_up
+    from eplb.sizing import read_device
 
     workload = {"input-length": input_length, "output-length": output_length, "batch-size": batch_size}
     _check_device(
@@ -138,15 +140,24 @@ def advise(
     )
     tried = shared.parse_list(spare_slots, "--spare-slots"), shared.parse_list(intervals, "--intervals", least=1)
     recorded = shared.read_loads(loads, shape, dense_layers, experts, tokens_per_step).of_phase(phase)
-    shared.print_notes(recorded.notes)
     server, rule = (choice.value if choice else None for choice in (engine, dispatch))
+    profile, notes = read_device(device) if device else None, list(recorded.notes)
+    # The commands for a typical engine are those for GPUs.
+    if server is None and (ascend_release is not None or (profile and profile.vendor == "huawei")):
+        server = "vllm-ascend"
+    ascend, on_a2 = shared.choose_ascend(ascend_release, server), profile.gathers_tokens if profile else None
+    if ascend and on_a2 and not ascend.v2:
+        if any(tried[0]) or recorded.counts.shape[2] % ranks:
+            raise InvalidArgumentError(f"{NO_REPLICAS_ON_A2}.")
+        tried = [0], tried[1]
+        notes.append(f"No spare slots were tried: {NO_REPLICAS_ON_A2}.")
     groups = groups or (shape.groups if shape else 1)
     setup = Setup(ranks, nodes or 1, groups, server, wake_cost or 0.0, rule, group_locality)
     if device and shape:
         from eplb.cli._serving import ServedLoad, open_instance
 
         limit = math.inf if tpot_limits is None else tpot_limits
-        served = ServedLoad(device, phase, input_length or 1024, output_length or 1024, batch_size, limit)
+        served = ServedLoad(device, phase, input_length or 1024, output_length or 1024, batch_size, limit, ascend)
         instance, serving = open_instance(served, shape, recorded, setup, loads)
         setup = replace(
             setup, nodes=nodes or instance.nodes, wake_cost=instance.wake_cost if wake_cost is None else wake_cost
@@ -161,12 +172,16 @@ def advise(
 
     given = {"model": model, "dense-layers": dense_layers, "experts": experts, "tokens-per-step": tokens_per_step}
     given["phase"] = phase if phase in recorded.phase_steps else None
+    given["device"] = device if ascend else None
     flags = [word for name, value in given.items() if value is not None for word in (f"--{name}", str(value))]
-    next_steps = steps_after(advice, [*loads, *flags])
+    next_steps = steps_after(advice, [*loads, *flags], ascend)
+    if ascend:
+        notes += ascend_notes(ascend, advice.redundant_experts(advice.chosen.outcome.spare_slots), None, on_a2)
+    shared.print_notes(notes)
     if report is not None:
-        write_report(report, advice, loads, recorded.layer_ids, next_steps, recorded.notes)
+        write_report(report, advice, loads, recorded.layer_ids, next_steps, notes)
     if as_json:
-        more = {"next_steps": next_steps, "notes": recorded.notes, "report": str(report) if report else None}
+        more = {"next_steps": next_steps, "notes": notes, "report": str(report) if report else None}
         print_json(advice_as_json(advice) | more)
         return
     _show(advice, next_steps)

@@ -2,11 +2,13 @@ import contextlib
 import sys
 import tempfile
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from eplb.cli import _loads as shared
 from eplb.cli._app import JsonFlag, app, print_json
 from eplb.core import InvalidArgumentError
 
@@ -25,6 +27,7 @@ def launch(
     install: Annotated[
         bool, typer.Option("--install-dependencies", help="Install the file's special_dependencies with pip.")
     ] = False,
+    ascend_release: shared.AscendOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Start this node's part of a cluster, or check the file. Run the same command on every node.
@@ -45,7 +48,8 @@ def launch(
     )
     from eplb.formats import reading
 
-    cluster = read_cluster(locate(file))
+    shared.choose_ascend(ascend_release, None)  # so that a wrong value is not blamed on the file
+    cluster = replace(read_cluster(locate(file)), ascend_release=ascend_release)
     names = name_hosts(cluster.nodes, hosts, cluster.hosts)
     index = given_index(cluster.nodes, node)
     with reading(cluster.path):
@@ -56,6 +60,7 @@ def launch(
     elif check:
         print(*process_lines(summary), "", *client_lines(summary), sep="\n", flush=True)
     if not (check and as_json):
+        _log(f"note: {note}" for note in summary["notes"])
         _log(f"warning: {warning}" for warning in summary["warnings"])
     if strict and summary["warnings"]:
         raise InvalidArgumentError(f"{cluster.path} has {len(summary['warnings'])} warning(s), and --strict is set.")

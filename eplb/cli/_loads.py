@@ -14,7 +14,7 @@ from eplb.core import InvalidArgumentError
 from eplb.models import ExpertShape, read_experts
 
 if TYPE_CHECKING:
-    from eplb.formats import Placement, Recorded
+    from eplb.formats import AscendRelease, Placement, Recorded
 
 SAMPLE = "sample:granite"
 
@@ -84,6 +84,15 @@ EngineName = Annotated[
         case_sensitive=False,
         metavar="ENGINE",
         help="vllm, sglang, vllm-ascend, trtllm or omni. It sets --dispatch and the flags that are printed.",
+    ),
+]
+AscendOption = Annotated[
+    str | None,
+    typer.Option(
+        "--ascend-release",
+        metavar="RELEASE",
+        help="The vllm-ascend to write flags and files for: 0.23, 0.30, 0.30-v2 (model runner V2), 0.35 or later.",
+        show_default="as installed, or 0.30",
     ),
 ]
 DispatchRule = Annotated[
@@ -157,6 +166,16 @@ def choose_format(
     by_suffix = {".yaml": "trtllm", ".yml": "trtllm", ".npy": "omni", ".pt": "sglang"}
     otherwise = current if current in ("sglang", "vllm-ascend") else "eplb"
     return format.value if format else by_suffix.get(output.suffix.lower() if output else "", otherwise)
+
+
+def choose_ascend(given: str | None, engine: str | None, format: str | None = None) -> "AscendRelease | None":
+    """None unless the option, the engine or the format asks for vllm-ascend."""
+    from eplb.formats import ascend_release
+
+    other = {engine, None if format == "eplb" else format} - {None, "vllm-ascend"}
+    if given is not None and other:
+        raise InvalidArgumentError(f"--ascend-release is for vllm-ascend, and not for {other.pop()}. Leave it out.")
+    return ascend_release(given) if given is not None or "vllm-ascend" in (engine, format) else None
 
 
 def format_notes(format: Format | None, target: str) -> list[str]:

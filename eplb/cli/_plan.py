@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from eplb.advisor import Setup
-    from eplb.formats import Recorded
+    from eplb.formats import AscendRelease, Recorded
 
 
 def _with_current(help: str, **more: Any) -> Any:
@@ -41,6 +41,10 @@ def plan(
         Path | None, typer.Option(help="The placement in use, in any format. The plan moves few of its experts.")
     ] = None,
     engine: shared.EngineName = None,
+    ascend_release: shared.AscendOption = None,
+    device: Annotated[
+        str | None, typer.Option(help="For vllm-ascend: a device of `eplb size`, such as a2, or a profile.")
+    ] = None,
     dispatch: shared.DispatchRule = None,
     nodes: shared.Nodes = 1,
     groups: shared.Groups = None,
@@ -81,7 +85,7 @@ def plan(
     from dataclasses import replace
 
     from eplb.cli._current import fit_current, read_current
-    from eplb.formats import WITH_EMPTY_SLOTS, Placement, how_to_load, read_placement, write_placement
+    from eplb.formats import WITH_EMPTY_SLOTS, Placement, ascend_notes, how_to_load, read_placement, write_placement
 
     limits = {"max_moves": max_moves, "max_moves_per_rank": max_moves_per_rank, "min_gain": min_gain}
     options = _given(**limits, move_cost=move_cost, cross_node_cost=cross_node_cost)
@@ -111,7 +115,12 @@ def plan(
     else:
         raise InvalidArgumentError("the number of ranks is missing. Give --ranks.")
     steps, layers, experts = recorded.counts.shape
-    target = shared.choose_format(format, output, in_use.format if in_use else None, engine)
+    usual = "vllm-ascend" if ascend_release else in_use.format if in_use else None
+    target = shared.choose_format(format, output, usual, engine)
+    ascend = shared.choose_ascend(ascend_release, engine.value if engine else None, target)
+    if ascend and ascend.source == "assumed" and in_use and in_use.runner_v2:
+        ascend = replace(ascend, version=(0, 35), v2=True, source="in use")  # the first release that has such a file
+    on_a2 = _on_a2(device, ascend, ranks * slots - experts)
     if output and target not in WITH_EMPTY_SLOTS and (down_ranks or spare_budget is not None):
         raise InvalidArgumentError(
             f"--down-ranks and --spare-budget leave slots empty, which {target} cannot express. "
@@ -151,11 +160,13 @@ def plan(
         )
     elif in_use and in_use.layout.min() < 0 <= result.layout.min():
         notes.append(f"The empty slots of {current} were filled. --down-ranks and --spare-budget keep some empty.")
-    placement, usage = Placement(result.layout, recorded.layer_ids if numbered else None), None
+    drafts = in_use.drafts if in_use else 0
+    placement, usage = Placement(result.layout, recorded.layer_ids if numbered else None, drafts=drafts), None
+    notes += ascend_notes(ascend, ranks * slots - experts, target if output else None, on_a2) if ascend else []
     if output:
-        notes += write_placement(output, placement, target, shape)
+        notes += write_placement(output, placement, target, shape, ascend)
         notes += [] if engine else shared.format_notes(format, target)
-        usage = how_to_load(output, placement, target, server, setup.rule)
+        usage = how_to_load(output, placement, target, server, setup.rule, ascend, bool(on_a2))
     phases = _by_phase(setup, recorded, result.layout)
     shared.print_notes(notes)
     if as_json:
@@ -193,6 +204,21 @@ def plan(
         usage and f"Load it with: {usage}",
     ]
     out.print("\n".join(line for line in lines if isinstance(line, str)), soft_wrap=True)
+
+
+def _on_a2(device: str | None, ascend: "AscendRelease | None", redundant: int) -> bool | None:
+    """None without a device. Refuses replicas that would give wrong answers there."""
+    if device is None:
+        return None
+    if ascend is None:
+        raise InvalidArgumentError("--device only matters to vllm-ascend. Give --engine vllm-ascend, or leave it out.")
+    from eplb.formats import NO_REPLICAS_ON_A2
+    from eplb.sizing import check_engine, read_device
+
+    check_engine("vllm-ascend", profile := read_device(device))
+    if redundant and profile.gathers_tokens and not ascend.v2:
+        raise InvalidArgumentError(f"{NO_REPLICAS_ON_A2}.")
+    return profile.gathers_tokens
 
 
 def _given(**options: Any) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from eplb.core import InvalidArgumentError
-from eplb.formats import Recorded
+from eplb.formats import AscendRelease, Recorded
 from eplb.models import ExpertShape
 from eplb.sizing import Instance, Priced
 
@@ -23,6 +23,7 @@ class ServedLoad:
     output_length: int
     batch: int | None
     tpot_ms: float
+    ascend: AscendRelease | None = None
 
 
 def open_instance(
@@ -36,9 +37,8 @@ def open_instance(
     engine = None if setup.engine == "omni" else setup.engine
     for batch, source in batches.items():
         lengths = workload.input_length, workload.output_length
-        instance = Instance.of(
-            model.name, workload.device, setup.ranks, workload.phase, *lengths, batch, workload.tpot_ms, engine
-        )
+        served = workload.phase, *lengths, batch, workload.tpot_ms, engine, workload.ascend
+        instance = Instance.of(model.name, workload.device, setup.ranks, *served)
         priced = instance.price(unbalanced.peaks, unbalanced.means, 0, recorded.timed, recorded.weights)
         if priced.tokens_per_s:
             description = (

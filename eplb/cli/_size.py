@@ -100,6 +100,7 @@ def size(
     batch_range: Annotated[_Words, _search("Requests per DP replica: MAX, or MIN MAX.", metavar="N...")] = None,
     jobs: Annotated[int, _search("Processes to search in.", "--jobs", "-j")] = 1,
     engine: Annotated[str | None, _engine("vllm, sglang, trtllm or vllm-ascend (default: a typical one).")] = None,
+    ascend_release: shared.AscendOption = None,
     max_batched_tokens: Annotated[int, _engine("Tokens in a step with prompts, per DP replica.")] = 8192,
     num_mtp_tokens: Annotated[int, _engine("Speculative tokens, 0 to 9.")] = 0,
     mtp_acceptance_rate: Annotated[
@@ -167,7 +168,9 @@ def size(
         shared.check_output(output, [load, prefill_load, bandwidth, node_bandwidth, *_split(device)], model)
     instances = _instances(num_devices, disagg, ratio, prefill_devices_per_instance, decode_devices_per_instance)
     devices = _devices(_split(device), max(instances.values()), bandwidth, node_bandwidth)
-    shape = read_model(model)
+    shape, profile = read_model(model), choose_engine(engine)
+    on_npu = any(each.vendor == "huawei" for each in devices)
+    ascend = shared.choose_ascend(ascend_release, profile.name or ("vllm-ascend" if on_npu else None))
 
     rates = _numbers("--mtp-acceptance-rate", mtp_acceptance_rate, float) or [0.9, 0.6, 0.4, 0.2]
     require("--num-mtp-tokens", num_mtp_tokens, 0 <= num_mtp_tokens <= 9, "0 to 9")
@@ -188,8 +191,9 @@ def size(
         reserved_gib=reserved_memory_gb,
         staging_gib=staging_memory_gb,
         overlap=two_batch_overlap,
-        engine=choose_engine(engine),
+        engine=profile,
         arrivals=arrivals,
+        ascend=ascend or Settings.ascend,
     )
     sizes = Sizes(
         _numbers("--tp-sizes", tp_sizes, int),

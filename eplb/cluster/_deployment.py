@@ -1,8 +1,9 @@
 """From a cluster file and its hosts to every process, with its environment and command. Nothing is started."""
 
+import os
 import sys
 from bisect import bisect
-from collections import Counter, defaultdict
+from collections import ChainMap, Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -12,8 +13,9 @@ from eplb.cluster._file import DECODER, NO_ROLE, PREFILLER, SERVER, Cluster, Tem
 from eplb.cluster._kv_pool import PoolSetup
 from eplb.cluster._section import Section
 from eplb.cluster._variables import Allowance, Scope, Unknown
-from eplb.cluster.flags import CommandLine, switch_on
+from eplb.cluster.flags import CommandLine, shows_ascend, switch_on
 from eplb.core import FormatError
+from eplb.formats import AscendRelease, ascend_release
 
 PROXY_SCRIPT = "examples/disaggregated_prefill_v1/load_balance_proxy_server_example.py"
 _INTERFACE_VARIABLES = (
@@ -50,6 +52,7 @@ class EngineServer:
     job: str | None
     unknown: list[Unknown]
     overridden: list[str]  # variables of the file that the launcher sets otherwise
+    ascend: AscendRelease | None  # if it is vllm-ascend
 
 
 @dataclass(frozen=True)
@@ -130,7 +133,7 @@ def deploy(
         scheduler = Program("scheduler", balancing.node, argv, {}, host, port)
         shared["EPLB_SCHEDULER"] = f"{host}:{port}"
 
-    instances, jobs, plugin = [], Counter[str](), balancing.plugin if balancing else None
+    instances, jobs = [], Counter[str]()
     for role, nodes in cluster.roles.items():
         drafts = [(item, draft(item)) for index in nodes for item in templates[index]]
         for members in _group(drafts):
@@ -144,7 +147,7 @@ def deploy(
             instance = []
             for template, _ in members:
                 values = dict.fromkeys(("HCCL_IF_IP", "LOCAL_IP"), hosts[template.node]) | injected
-                instance.append(_server(template, scope(template, values), values, role, job, plugin))
+                instance.append(_server(template, scope(template, values), values, role, job, cluster))
             instances.append(instance)
 
     servers = [server for instance in instances for server in instance]
@@ -173,13 +176,17 @@ def _group(drafts: list[tuple[Template, CommandLine]]) -> list[list[tuple[Templa
 
 
 def _server(
-    template: Template, names: Scope, injected: dict[str, str], role: str, job: str | None, plugin: str | None
+    template: Template, names: Scope, injected: dict[str, str], role: str, job: str | None, cluster: Cluster
 ) -> EngineServer:
     env = {name: names.value(name) or "" for name in (*template.env, "SERVER_PORT", *injected)}
     command = CommandLine([names.expand(word, template.words_path) for word in template.words])
     added: dict[str, str] = {}
-    if plugin:
-        argv, added = switch_on(plugin, command, template.env)
+    ascend = None
+    if shows_ascend(command, template.env, named=cluster.ascend_release is not None):
+        ascend = ascend_release(cluster.ascend_release, ChainMap(env, os.environ))
+        env |= dict(variable.split("=") for variable in ascend.variables)
+    if cluster.balancing and cluster.balancing.plugin:
+        argv, added = switch_on(cluster.balancing.plugin, command, ascend)
         command = CommandLine(argv)
     overridden = [name for name in injected if name in template.env and "$" not in template.env[name].text()]
     overridden += [name for name, value in added.items() if name == "EPLB_PLUGIN" and env.get(name, value) != value]
@@ -194,7 +201,7 @@ def _server(
         if command.flags.get("--host") in ("127.0.0.1", "localhost") and not host.startswith("127."):
             host = "127.0.0.1"
     program = Program(template.name, template.node, command.argv, env, host, number, "/health" if number else None)
-    return EngineServer(template, program, command, role, job, list(dict.fromkeys(names.unknown)), overridden)
+    return EngineServer(template, program, command, role, job, list(dict.fromkeys(names.unknown)), overridden, ascend)
 
 
 def _proxy(cluster: Cluster, servers: list[EngineServer], host: str, script: str) -> Program:

@@ -68,6 +68,7 @@ class Cluster:
     dependencies: dict[str, str]
     benchmarks: list[dict[str, Any]]
     warnings: list[str]
+    ascend_release: str | None = None  # from the command line
 
     @cached_property
     def role_of(self) -> dict[int, str]:

@@ -28,7 +28,7 @@ def find_mistakes(deployment: Rollout) -> list[str]:
         for flag in _KV_SIZES.values()
     }
     for server in servers:
-        flags = command_mistakes(server.command, ChainMap(server.program.env, inherited))
+        flags = command_mistakes(server.command, ChainMap(server.program.env, inherited), server.ascend)
         causes = (*_command(server), *flags, *_kv_transfer(server, sizes))
         found += [*_variables(server), *(_at(server, cause) for cause in causes)]
     hosts = set(deployment.hosts)

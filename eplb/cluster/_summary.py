@@ -62,6 +62,7 @@ def summarise(deployment: Rollout, secrets: Secrets, only: int | None = None) ->
         "endpoint": next((program.url for program in deployment.http_programs), None),
         "dependencies": cluster.dependencies,
         "benchmarks": [_hide_case(case, secrets) for case in cluster.benchmarks],
+        "notes": sorted({server.ascend.note for server in deployment.servers if server.ascend}),
         "warnings": [secrets.hide(warning) for warning in find_mistakes(deployment)],
     }
 

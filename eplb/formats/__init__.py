@@ -1,5 +1,10 @@
 """Load and placement files."""
 
+from eplb.formats._ascend_release import (
+    NO_REPLICAS_ON_A2 as NO_REPLICAS_ON_A2,
+    AscendRelease as AscendRelease,
+    ascend_release as ascend_release,
+)
 from eplb.formats._bandwidth import (
     parse_bandwidth as parse_bandwidth,
     parse_bytes as parse_bytes,
@@ -30,7 +35,11 @@ from eplb.formats._source import (
 )
 from eplb.formats._text import plot_text as plot_text, write_table as write_table
 from eplb.formats._trace import name_layers as name_layers
-from eplb.formats._usage import how_to_load as how_to_load, runtime_flags as runtime_flags
+from eplb.formats._usage import (
+    ascend_notes as ascend_notes,
+    how_to_load as how_to_load,
+    runtime_flags as runtime_flags,
+)
 from eplb.formats._yaml import parse_yaml as parse_yaml
 
 # Public. The other names above are for eplb's own packages.

@@ -10,7 +10,7 @@ import numpy as np
 
 from eplb.core import FormatError
 from eplb.formats._limits import check_shape
-from eplb.formats._source import as_count, as_ids
+from eplb.formats._source import as_count, as_ids, check_version
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +19,8 @@ class Placement:
     layer_ids: tuple[int, ...] | None = None  # each layer's position in the model, where the file says
     format: str = "eplb"  # that it was read from
     notes: tuple[str, ...] = ()  # what had to be assumed
+    drafts: int = 0  # how many of the last layers are a draft (MTP) model's, where the file says
+    runner_v2: bool = False  # which of its two files vllm-ascend's is
 
     @property
     def experts(self) -> int:
@@ -80,6 +82,47 @@ def encode_ascend(placement: Placement) -> bytes:
     ]
     body = ",\n".join(map(json.dumps, layers))
     return f'{{"moe_layer_count": {len(layers)}, "layer_list": [\n{body}\n]}}\n'.encode()
+
+
+def decode_ascend_v2(document: Mapping[str, Any]) -> Placement:
+    check_version(document, 1)
+    ranks = as_count(document.get("ep_size"), "ep_size")
+    target = _ascend_model(document, "target", ranks)
+    draft = _ascend_model(document, "draft", ranks) if "draft" in document else target[:0]
+    if len(draft) and (draft.shape[2], draft.max()) != (target.shape[2], target.max()):
+        note = "Left out the draft model's layers, whose experts or slots differ from the model's."
+        return Placement(target, format="vllm-ascend", notes=(note,), runner_v2=True)
+    return Placement(np.concatenate([target, draft]), format="vllm-ascend", drafts=len(draft), runner_v2=True)
+
+
+def _ascend_model(document: Mapping[str, Any], role: str, ranks: int) -> np.ndarray:
+    entry = document.get(role)
+    if not isinstance(entry, dict) or "physical_to_logical_map" not in entry:
+        raise FormatError(f"it needs a {role} with a physical_to_logical_map.")
+    experts = as_count(entry.get("num_logical_experts"), f"{role}.num_logical_experts")
+    slots = experts + as_count(entry.get("num_redundant_experts"), f"{role}.num_redundant_experts", least=0)
+    rows = decode_sglang(entry)
+    if not rows.size or (rows.shape[2], rows.max() + 1) != (slots, experts):
+        raise FormatError(
+            f"it is ambiguous: {role} states {experts} experts in {slots} slots, but its rows have "
+            f"{rows.max(initial=-1) + 1} in {rows.shape[2]}."
+        )
+    if slots % ranks:
+        raise FormatError(f"the {slots} slots of {role} do not divide among its ep_size of {ranks}.")
+    return rows.reshape(len(rows), ranks, -1)
+
+
+def encode_ascend_v2(placement: Placement) -> bytes:
+    def entry(layers: np.ndarray) -> str:
+        counts = f'"num_logical_experts": {experts}, "num_redundant_experts": {layers[0].size - experts}'
+        rows = ",\n".join(map(json.dumps, layers.reshape(len(layers), -1).tolist()))
+        return f'{{{counts}, "physical_to_logical_map": [\n{rows}\n]}}'
+
+    layout, experts = placement.layout, placement.experts
+    own = len(layout) - placement.drafts
+    # Its reader refuses any other key.
+    draft = f',\n"draft": {entry(layout[own:])}' if placement.drafts else ""
+    return f'{{"version": 1, "ep_size": {layout.shape[1]},\n"target": {entry(layout[:own])}{draft}}}\n'.encode()
 
 
 def trtllm_section(document: Any) -> Mapping[str, Any] | None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from eplb.core import FormatError, InvalidArgumentError, atomic_write, check_layout
 from eplb.formats import _engines as engines
+from eplb.formats._ascend_release import AscendRelease
 from eplb.formats._engines import Placement
 from eplb.formats._limits import USUAL_LAYERS, check_dimensions
 from eplb.formats._native import LAYOUT_FORMAT, decode_layout, encode_layout
@@ -31,7 +32,10 @@ def is_placement(content: Any) -> bool:
         return bool(_TRTLLM_KEY.search(content, 0, 1 << 20))
     if isinstance(content, dict):
         keys = content.keys() & {"physical_to_logical_map", "layer_list", "layout", "initial_global_assignments"}
-        return bool(keys) and not content.keys() & {"counts", "logical_count"}
+        return bool(keys or content.keys() >= {"ep_size", "target"}) and not content.keys() & {
+            "counts",
+            "logical_count",
+        }
     return engines.is_omni(content) and bool(content.any(0).all()) and not content.all()
 
 
@@ -68,17 +72,23 @@ def read_placement(
 
 
 def write_placement(
-    path: str | Path, placement: Placement, format: str, model: ExpertShape | None = None
+    path: str | Path,
+    placement: Placement,
+    format: str,
+    model: ExpertShape | None = None,
+    ascend: AscendRelease | None = None,
 ) -> tuple[str, ...]:
     """Returns what the user should know before giving the file to the engine."""
     if format not in FORMATS:
         raise InvalidArgumentError(f"{format!r} is not a placement format. Choose one of {', '.join(FORMATS)}.")
     placement, notes = _fit_drafts(placement, format, model)
     _check_expressible(placement.layout, format)
-    suffix = Path(path).suffix
+    suffix, runner_v2 = Path(path).suffix, format == "vllm-ascend" and ascend is not None and ascend.v2
+    if runner_v2 and model:
+        placement = replace(placement, drafts=sum(layer >= model.layers for layer in placement.positions))
     data = {
         "sglang": lambda: engines.encode_sglang(placement, model.layers if model else 0, as_tensor=suffix == ".pt"),
-        "vllm-ascend": lambda: engines.encode_ascend(placement),
+        "vllm-ascend": lambda: (engines.encode_ascend_v2 if runner_v2 else engines.encode_ascend)(placement),
         "trtllm": lambda: engines.encode_trtllm(placement),
         "omni": lambda: engines.encode_omni(placement),
         "eplb": lambda: encode_layout(placement.layout, placement.experts, placement.layer_ids),
@@ -87,6 +97,13 @@ def write_placement(
         file.write(data)
     if suffix not in _SUFFIXES.get(format, (suffix,)):
         notes.append(f"{format} only opens a file whose name ends in {' or '.join(_SUFFIXES[format])}. Rename {path}.")
+    if runner_v2 and ascend and ascend.only_v2:
+        notes.append(
+            "The file has a draft model's layers, so vllm-ascend loads it only with MTP on."
+            if placement.drafts
+            else "The file has no draft model's layers, so vllm-ascend loads it only with MTP off."
+            + " If its last layer is one, give --model." * (model is None)
+        )
     if format in FLAT_FORMATS and placement.layer_ids is None:
         notes.append(
             f"{format} counts dense layers, and none were assumed. If the model has some (DeepSeek-V3 starts with 3), "
@@ -130,6 +147,8 @@ def _decode(content: Any) -> Placement:
             return Placement(engines.decode_sglang(content), format="sglang")
         if "layer_list" in content:
             return Placement(engines.decode_ascend(content), format="vllm-ascend")
+        if "target" in content:
+            return engines.decode_ascend_v2(content)
         if section := engines.trtllm_section(content):
             return Placement(*engines.decode_trtllm(section), format="trtllm")
     raise FormatError(
@@ -139,7 +158,7 @@ def _decode(content: Any) -> Placement:
 
 def _moe_layers(placement: Placement, dense_layers: int | None, model: ExpertShape | None) -> Placement:
     """Number the layers of a file that has MoE layers only, and drop the dense ones of a file that counts them."""
-    layout, positions, notes = placement.layout, placement.positions, []
+    layout, positions, notes = placement.layout, placement.positions, list(placement.notes)
     if model is not None:
         # Rows past the model's own layers are its draft (MTP) layers.
         wanted = {*model.moe_layer_ids, model.layers, *model.draft_layer_ids}
@@ -167,7 +186,7 @@ def _moe_layers(placement: Placement, dense_layers: int | None, model: ExpertSha
         if not wanted:
             raise FormatError(f"it has no layer after the {dense_layers} dense ones. Check --dense-layers.")
     kept = [position in wanted for position in positions]
-    return Placement(layout[kept], tuple(compress(positions, kept)), placement.format, tuple(notes))
+    return replace(placement, layout=layout[kept], layer_ids=tuple(compress(positions, kept)), notes=tuple(notes))
 
 
 def _check_expressible(layout: np.ndarray, format: str) -> None:

@@ -4,17 +4,32 @@ import json
 import shlex
 from pathlib import Path
 
+from eplb.formats._ascend_release import NO_REPLICAS_ON_A2, AscendRelease
 from eplb.formats._engines import Placement
 
 
 def how_to_load(
-    output: Path, placement: Placement, format: str, engine: str | None = None, dispatch: str | None = None
+    output: Path,
+    placement: Placement,
+    format: str,
+    engine: str | None = None,
+    dispatch: str | None = None,
+    ascend: AscendRelease | None = None,
+    on_a2: bool = False,
 ) -> str:
+    """`ascend` is needed for its format, and makes eplb's format one for vllm-ascend too."""
     path = str(output.absolute())
     redundant = placement.layout[0].size - placement.experts
+    # Without EPLB_OBSERVE_ONLY, the runtime would go on to balance live from this start.
+    variables = f"EPLB_PLUGIN=runtime EPLB_LAYOUT={shlex.quote(path)} EPLB_OBSERVE_ONLY=1"
+    if ascend and format in ("eplb", "vllm-ascend"):
+        own_variables, words = ascend.balancing(redundant)
+        switches = shlex.join(["--enable-expert-parallel", *words])
+        if format == "eplb" or _why_not_by_itself(ascend, on_a2):
+            return f"{' '.join([variables, *own_variables])}, and {switches}"
+        keys = {"mode": "static", "expert_placement_path": path} if ascend.v2 else {"expert_map_path": path}
+        return f"{switches} " * ascend.v2 + shlex.join(["--additional-config", json.dumps({"eplb_config": keys})])
     if format == "eplb":
-        # Without EPLB_OBSERVE_ONLY, the runtime would go on to balance live from this start.
-        variables = f"EPLB_PLUGIN=runtime EPLB_LAYOUT={shlex.quote(path)} EPLB_OBSERVE_ONLY=1"
         engines = {"vllm": "vLLM", "sglang": "SGLang"}
         flags = [
             f"{name}'s {runtime_flags(each, redundant, dispatch)}"
@@ -22,13 +37,30 @@ def how_to_load(
             if each == engine or engine not in engines
         ]
         return f"{variables}, and {' or '.join(flags)}"
-    ascend = json.dumps({"eplb_config": {"expert_map_path": path}})
     return {
         "sglang": f"--init-expert-location {shlex.quote(path)} {_sglang_flags(redundant, dispatch)}",
-        "vllm-ascend": f"--additional-config {shlex.quote(ascend)}",
         "trtllm": f"moe_config: {{load_balancer: {json.dumps(path)}}}",
         "omni": f"pattern_path: {json.dumps(path)}",
     }[format]
+
+
+def _why_not_by_itself(ascend: AscendRelease, on_a2: bool) -> str | None:
+    """Why the release cannot be given its own format without the plug-in."""
+    if ascend.v2:
+        return None if ascend.only_v2 else "Runner V2 reads a placement file only from 0.35 on"
+    if not ascend.loads_expert_map:
+        return "Do not use expert_map_path after 0.23: 0.30 routes by the file but does not load by it"
+    return "Do not use expert_map_path on Atlas A2, where it gives wrong answers" if on_a2 else None
+
+
+def ascend_notes(ascend: AscendRelease, redundant: int, format: str | None, on_a2: bool | None = None) -> list[str]:
+    """`format` is that of the file, if one was written. `on_a2` is None where the device is not known."""
+    notes = [ascend.note]
+    if format == "vllm-ascend" and (reason := _why_not_by_itself(ascend, bool(on_a2))):
+        notes.append(f"{reason}. eplb's plug-in loads the file instead.")
+    elif format == "vllm-ascend" and on_a2 is None and not ascend.v2:
+        notes.append("On Atlas A2, expert_map_path gives wrong answers. There, use --format eplb and eplb's plug-in.")
+    return notes + [f"{NO_REPLICAS_ON_A2}."] * (on_a2 is None and redundant > 0 and not ascend.v2)
 
 
 def runtime_flags(engine: str, redundant: int, dispatch: str | None = None, interval: int | None = None) -> str:

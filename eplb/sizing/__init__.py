@@ -7,6 +7,7 @@ from eplb.sizing._instance import Instance, Priced, devices_saved, wake_cost
 from eplb.sizing._parallel import Sizes
 from eplb.sizing._plot import check_plot, write_plot
 from eplb.sizing._ratio import pair_rows
+from eplb.sizing._refusals import check_engine
 from eplb.sizing._report import print_result, result_of, write_csv
 from eplb.sizing._search import Question, search
 from eplb.sizing._settings import Phase, Settings, choose_precision, require
@@ -20,6 +21,7 @@ __all__ = [
     "RecordedLoad",
     "Settings",
     "Sizes",
+    "check_engine",
     "check_plot",
     "choose_engine",
     "choose_precision",

@@ -75,6 +75,7 @@ class DeviceProfile:
     devices_per_host: int = 0  # where one fabric joins several hosts into a node
     full_mesh: bool = False  # a link to each peer in the node, so that a small group uses only some of them
     one_fabric: bool = False  # the same ports carry the traffic inside and between nodes
+    gathers_tokens: bool = False  # vllm-ascend gathers all tokens on every rank, as on Atlas A2
     max_devices: int = 1 << 20
     sources: tuple[str, ...] = ()
 

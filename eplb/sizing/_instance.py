@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from eplb.core import FormatError, InvalidArgumentError, check_choice
+from eplb.formats import AscendRelease
 from eplb.models import ExpertShape, read_model
 from eplb.sizing._accuracy import expected_error
 from eplb.sizing._batch import Choice, best_row
@@ -64,6 +65,7 @@ class Instance:
         batch: int | None = None,
         tpot_ms: float = math.inf,
         engine: str | None = None,
+        ascend: AscendRelease | None = None,
     ) -> "Instance":
         """`batch` is the requests of one rank; by default, the best number that fits."""
         check_choice("--phase", phase, PHASES)
@@ -77,6 +79,7 @@ class Instance:
             tpot_ms=tpot_ms,
             batch_range=Settings.batch_range if batch is None else (batch, batch),
             engine=choose_engine(engine),
+            ascend=ascend or Settings.ascend,
         )
         check_engine(settings.engine.name, profile)
         deployment = Deployment(shape, profile, settings, Parallel(ranks, 1, ranks))
@@ -119,4 +122,4 @@ class Instance:
         words += ["--batch-range", *settings.batch_range] * (settings.batch_range != Settings.batch_range)
         words += ["--tpot-limits", settings.tpot_ms] * (settings.tpot_ms < math.inf)
         words += ["--engine", settings.engine.name] * (settings.engine.name is not None)
-        return shlex.join(map(str, words))
+        return shlex.join(map(str, [*words, *settings.ascend.option]))

@@ -5,6 +5,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
+from eplb.formats import NO_REPLICAS_ON_A2
 from eplb.sizing._batch import Row
 from eplb.sizing._parallel import Deployment, Parallel
 from eplb.sizing._refusals import engines_for, refusal
@@ -48,7 +49,7 @@ def launches(question: Question, rows: list[Row]) -> list[Row]:
         deployment = Deployment(question.model, devices[row["device"]], question.settings, parallel)
         chosen = question.settings.engine.name
         for engine in [chosen] if chosen else engines_for(deployment.device):
-            if not refusal(deployment, engine):
+            if not refusal(deployment, engine, row["spare_slots"]):
                 found[key] = _launch(deployment, row, engine, planned=question.loads is not None)
                 break
     return list(found.values())
@@ -66,6 +67,10 @@ def _launch(deployment: Deployment, row: Row, engine: str, planned: bool) -> Row
     if hosts > 1 and engine != "trtllm":
         headless = " Add --headless on all but the first." * (engine != "sglang")
         notes.append(f"Run it on each of the {hosts} hosts, with NODE_RANK and the first host's MASTER_ADDR.{headless}")
+    if engine == "vllm-ascend":
+        notes.append(settings.ascend.note)
+    if deployment.device.gathers_tokens and not settings.ascend.v2 and settings.engine.name != "sglang":
+        notes.append(f"{NO_REPLICAS_ON_A2}.")
     if row["phase"] != "aggregated" and engine != "sglang":
         notes.append("Add the settings of your KV connector.")
     if model.stored.experts.weights <= 16 and settings.precision.experts != model.stored.experts:
@@ -92,10 +97,12 @@ def _vllm(server: _Server, engine: str) -> tuple[Words, list[str]]:
         words += ["--nnodes", server.hosts, "--node-rank", "$NODE_RANK", "--master-addr", "$MASTER_ADDR"]
     if ascend:
         words += ["--quantization", "ascend"] * (settings.precision.experts.weights < 16)
-        if server.balances:
-            config = _json(eplb_config={"dynamic_eplb": True, "num_redundant_experts": server.redundant})
-            words = ["DYNAMIC_EPLB=true", *words, "--additional-config", config]
-        return words, []
+        if not server.balances:
+            return [*settings.ascend.variables, *words], []
+        variables, flags = settings.ascend.balancing(server.redundant, separators=(",", ":"))
+        # Where all ranks see all tokens, the plug-in makes them choose the same replica.
+        plugin = server.planned or (server.redundant > 0 and server.deployment.device.gathers_tokens)
+        return [*["EPLB_PLUGIN=1"] * plugin, *variables, *words, *flags], []
     words += ["--kv-cache-dtype", "fp8"] * (settings.precision.kv == 8)
     if server.all_to_all and parallel.dp > 1:
         kind = "low_latency" if server.row["phase"] == "decode" else "high_throughput"

@@ -1,6 +1,7 @@
 """Layouts that an engine does not start with. The rules are those of vLLM 0.33, SGLang 0.5.23 and TensorRT-LLM 1.x."""
 
 from eplb.core import InvalidArgumentError
+from eplb.formats import NO_REPLICAS_ON_A2
 from eplb.sizing._device import DeviceProfile
 from eplb.sizing._parallel import Deployment
 
@@ -23,7 +24,7 @@ def check_engine(engine: str | None, device: DeviceProfile) -> None:
         raise InvalidArgumentError(f"--engine {engine} does not run on {device.name}. Choose from {', '.join(able)}.")
 
 
-def refusal(deployment: Deployment, engine: str | None) -> str | None:
+def refusal(deployment: Deployment, engine: str | None, spare_slots: int = 0) -> str | None:
     """Why `engine` refuses the layout. For None, only what most engines refuse."""
     parallel = deployment.parallel
     if reason := _split_block(deployment, engine):
@@ -32,6 +33,9 @@ def refusal(deployment: Deployment, engine: str | None) -> str | None:
         return f"{engine} has no MoE-DP for serving; size one of {parallel.moe_dp} separate instances instead"
     if engine in ("vllm", "vllm-ascend") and parallel.ep > 1 and parallel.moe_tp > 1:
         return f"{engine} spreads experts by EP or by TP over all its devices, not by both"
+    replicas = (deployment.least_slots + spare_slots) * parallel.ep > deployment.model.experts
+    if replicas and engine == "vllm-ascend" and deployment.device.gathers_tokens and not deployment.settings.ascend.v2:
+        return NO_REPLICAS_ON_A2
     if engine == "trtllm" and parallel.tp > 1 and parallel.dp > 1:
         return "trtllm runs attention by TP or by DP over all its devices, not by both"
     return None

@@ -127,8 +127,10 @@ def _price_one(question: Question, deployment: Deployment, phase: Phase, plans: 
     if fault or not spares:
         fault = fault or f"the spare slots would make a rank of EP {ep} hold an expert twice"
         return identity(deployment, phase) | {"reason": fault, "limit": "shape"}
-    if refused := refusal(deployment, deployment.settings.engine.name):
+    engine = deployment.settings.engine.name
+    if refused := refusal(deployment, engine, spares[0]):
         return identity(deployment, phase) | {"reason": refused, "limit": "engine"}
+    spares = [spare for spare in spares if not refusal(deployment, engine, spare)]
 
     # Memory comes first, so that nothing is planned for slots that cannot be had.
     least_batch = deployment.settings.batch_range[0]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from eplb.core import InvalidArgumentError
+from eplb.formats import AscendRelease
 from eplb.models import Bits, ModelShape
 from eplb.sizing._engine import ENGINES, EngineProfile
 
@@ -72,6 +73,7 @@ class Settings:
     overlap: str = "auto"
     engine: EngineProfile = ENGINES[None]
     arrivals: str = "steady"
+    ascend: AscendRelease = AscendRelease()  # noqa: RUF009, since it is frozen
 
     def __post_init__(self) -> None:
         for option, tokens in (

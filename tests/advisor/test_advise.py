@@ -198,6 +198,22 @@ def test_engine_without_a_plug_in_is_never_advised_to_balance_live(advise):
     assert '"dynamic_eplb": true' in advise(SHIFTING, "--engine", "vllm-ascend")["next_steps"].popitem()[1]
 
 
+def test_runner_v2_is_advised_only_its_own_flags(advise):
+    plan, *_, launch = advise(SHIFTING, "--ascend-release", "0.35")["next_steps"].values()
+    assert "--engine vllm-ascend" in plan and "--ascend-release 0.35" in plan
+    assert "--enable-eplb --eplb-config" in launch and "dynamic_eplb" not in launch.lower()
+
+
+def test_runner_v1_is_advised_no_replicas_on_an_a2(advise, cli, tmp_path):
+    model = write_config(tmp_path, QWEN3_30B, num_hidden_layers=3, num_experts=16)
+    device = ("--model", model, "--device", "a2")
+    advice = advise(STEADY, *device)
+    assert {option["spare_slots"] for option in advice["options"]} == {0}
+    assert any("No spare slots were tried" in note for note in advice["notes"])
+    status, _, error = cli("advise", tmp_path / "load.npz", "--ranks", 4, *device, "--spare-slots", 1)
+    assert status == 2 and "Atlas A2" in error
+
+
 def test_size_is_given_the_very_balances_that_advise_prints(advise):
     advice = advise(SHIFTING, "--spare-slots", 1, "--engine", "sglang", "--nodes", 2, "--groups", 4, "--wake-cost", 9)
     scores = judge(SHIFTING, True, Setup(4, 2, 4, "sglang", 9), 1)

@@ -68,7 +68,7 @@ MISTAKES = [
         [f"python -m vllm.entrypoints.openai.api_server {NODES}{end}" for end in ("", " --headless")],
         "ignores --headless",
     ),
-    ([ascend(expert_map_record_path="m.json")], "needs EXPERT_MAP_RECORD: true in envs. [vllm-ascend 0.23.0]"),
+    ([ascend(expert_map_record_path="m.json")], "needs EXPERT_MAP_RECORD: true in envs. [vllm-ascend 0.30, runner V1]"),
     ([with_env(ascend(expert_map_record_path="m.json"), EXPERT_MAP_RECORD=1)], "needs EXPERT_MAP_RECORD"),
     ([f"{EP} --additional-config.eplb_config.dynamic_eplb true"], "needs DYNAMIC_EPLB"),
     ([ascend(expert_map_path="m.yaml")], "must name a .json file"),
@@ -124,6 +124,43 @@ def test_what_an_engine_accepts_gets_no_warning(check, tmp_path, commands):
     assert check(write_cluster(tmp_path, *commands))["warnings"] == []
 
 
+STATIC = {"mode": "static", "expert_placement_path": "m.json"}
+ON_V2 = {"VLLM_USE_V2_MODEL_RUNNER": 1}
+
+
+@pytest.mark.parametrize(
+    ("release", "command", "expected"),
+    [
+        ("0.35", ascend(f"{EPLB} --eplb-config.policy stair --eplb-config.communicator hixl", **STATIC), None),
+        ("0.35", f"{EPLB} --eplb-config.draft_num_redundant_experts 8", None),
+        ("0.35", ascend(dynamic_eplb=True), "are ignored: dynamic_eplb (use --enable-eplb)"),
+        ("0.35", ascend(**STATIC), "mode needs --enable-eplb"),
+        ("0.35", ascend(EPLB, mode="static"), "static needs expert_placement_path"),
+        ("0.35", ascend(EPLB, mode="fixed"), 'mode cannot be "fixed"'),
+        ("0.35", f"{EPLB} --eplb-config.communicator nixl", 'communicator cannot be "nixl"'),
+        ("0.35", with_env(ascend(EPLB, **STATIC), EPLB_PLUGIN="runtime"), "cannot run with expert_placement_path"),
+        ("0.30", with_env(ascend(EPLB, load_collection_phase="decode"), **ON_V2), None),
+        ("0.30", with_env(EPLB, DYNAMIC_EPLB=True, **ON_V2), "DYNAMIC_EPLB is runner V1's, and is refused"),
+        ("0.30-v2", ascend(EPLB, **STATIC), "on 0.35 are refused: mode, expert_placement_path"),
+        ("0.30", ascend(expert_map_path="m.json"), "routes by the file but does not load by it"),
+        ("0.30", with_env(ascend(num_redundant_experts=8), EPLB_PLUGIN="runtime"), None),
+        ("0.23", ascend(expert_map_path="m.json"), None),
+        ("0.23", with_env(EPLB, **ON_V2), "refused on an NPU"),
+    ],
+)
+def test_each_release_of_vllm_ascend_is_checked_by_its_own_rules(check, tmp_path, release, command, expected):
+    warnings = check(write_cluster(tmp_path, command), "--ascend-release", release)["warnings"]
+    assert [expected in warning for warning in warnings] == [True] * bool(expected), warnings
+
+
+@pytest.mark.parametrize(("release", "variable"), [("0.35.0rc1", None), ("0.30-v2", "1")])
+def test_runner_v2_is_switched_on_by_its_own_flag(check, tmp_path, release, variable):
+    result = check(write_cluster(tmp_path, EP, eplb={"plugin": "runtime"}), "--ascend-release", release)
+    [node] = result["nodes"]
+    assert " ".join(node["command"]) == EPLB and result["warnings"] == []
+    assert node["env"].get("VLLM_USE_V2_MODEL_RUNNER") == variable and "DYNAMIC_EPLB" not in node["env"]
+
+
 def test_a_version_2_file_switches_the_runtime_on_in_each_engine(check):
     result = check(Path(__file__).parent / "fixtures" / "cluster-v2.yaml")
     vllm, sglang, npu = result["nodes"]
@@ -131,6 +168,7 @@ def test_a_version_2_file_switches_the_runtime_on_in_each_engine(check):
     assert [(node["env"]["EPLB_PLUGIN"], node["env"]["EPLB_JOB"]) for node in result["nodes"]] == [
         ("runtime", f"instance-{index}") for index in range(3)
     ]
+    assert "vllm-ascend 0.30, runner V1: the stable line" in result["notes"][0]
     assert vllm["command"][-1] == sglang["command"][-1] == "--enable-eplb"
     assert npu["command"][5:] == ["-tp", "8", "--enable-expert-parallel"] and npu["env"]["DYNAMIC_EPLB"] == "true"
     assert json.loads(npu["command"][4]) == {"enable_cpu_binding": True, "eplb_config": {"dynamic_eplb": True}}
@@ -159,7 +197,7 @@ def test_the_flags_and_keys_are_those_of_the_engines_own_source():
     def ours(flags):
         return {flag for flag in flags if _names._OUR_SUBJECT.search(flag)}
 
-    assert [rules.VERSION.split()[1] for rules in (_vllm, _sglang, _ascend)] == list(VERSIONS.values())
+    assert [rules.VERSION.split()[1] for rules in (_vllm, _sglang)] == [VERSIONS["vllm"], VERSIONS["sglang"]]
     flags = set(re.findall(r'"(--[\w-]+)"', source("vllm", "vllm/engine/arg_utils.py")))
     assert ours(flags) | {"--data-parallel-supervisor-port"} == set(_vllm.KNOWN)
     config = source("vllm", "vllm/config/parallel.py").partition("class EPLBConfig")[2].partition("\nclass ")[0]
@@ -168,4 +206,4 @@ def test_the_flags_and_keys_are_those_of_the_engines_own_source():
     flags = {f"--{name.replace('_', '-')}" for name in fields(text)} | set(re.findall(r'"(--[\w-]+)"', text))
     assert ours(flags) - {"--ep", "--ep-join-mode", "--ep-join-rank-offset"} == set(_sglang.KNOWN)
     config = source("vllm_ascend", "vllm_ascend/ascend_config.py").partition("class EplbConfig")[2].partition("}")[0]
-    assert set(re.findall(r'"(\w+)":', config)) == _ascend.CONFIG_KEYS.keys() - {"load_collection_phase"}
+    assert set(re.findall(r'"(\w+)":', config)) == _ascend.V1_KEYS.keys()

@@ -226,3 +226,74 @@ def test_mismatch_is_refused_with_its_fix(cli, plan, arguments, cause):
     plan("load.json", *SHAPE, "--format", "sglang", "-o", "old.json")
     status, out, err = cli("plan", *arguments)
     assert (status, out) == (2, "") and cause in err
+
+
+@pytest.mark.parametrize(
+    ("options", "key", "usage"),
+    [
+        ((), "layer_list", "EPLB_LAYOUT="),
+        (("--ascend-release", "0.23"), "layer_list", '{"expert_map_path": '),
+        (("--ascend-release", "0.30-v2"), "target", "VLLM_USE_V2_MODEL_RUNNER=1, and --enable-expert-parallel"),
+        (("--ascend-release", "0.35", "--device", "a2"), "target", '{"mode": "static", "expert_placement_path": '),
+    ],
+)
+def test_each_release_of_vllm_ascend_gets_a_file_and_flags_that_it_takes(plan, tmp_path, options, key, usage):
+    result = plan("load.json", *SHAPE, "--format", "vllm-ascend", *options, "-o", "plan.json")
+    assert key in json.loads((tmp_path / "plan.json").read_text()) and usage in result["usage"]
+    assert ("expert_map_path" in result["usage"]) == ("0.23" in options)
+    assert any("the stable line" in note for note in result["notes"]) == (not options)
+    assert eplb.balance(LOAD[:, 2:], read_placement("plan.json").layout) == pytest.approx(result["balance_after"])
+
+
+def test_the_installed_vllm_ascend_is_the_default(plan, monkeypatch):
+    monkeypatch.setattr("eplb.formats._ascend_release._installed", lambda: "0.35.0rc1")
+    result = plan("load.json", *SHAPE, "--engine", "vllm-ascend", "-o", "plan.json")
+    assert "expert_placement_path" in result["usage"] and any("as installed" in note for note in result["notes"])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--engine vllm-ascend --device a2-280t --spare-slots 1", "Atlas A2"),
+        ("--engine vllm-ascend --device a2 --ranks 5", "Atlas A2"),
+        ("--ascend-release newest", "does not know"),
+        ("--ascend-release 0.23-v2", "does not know"),
+        ("--ascend-release 0.35 --format sglang", "not for sglang"),
+        ("--device a2", "only matters to vllm-ascend"),
+    ],
+)
+def test_what_vllm_ascend_cannot_serve_is_refused(cli, options, message):
+    status, _, error = cli("plan", "load.json", "--ranks", 4, *options.split())
+    assert status == 2 and message in " ".join(error.split())
+
+
+def snapshot(**changes):
+    def entry(layers):
+        rows = [[*range(16), 0, 1, 2, 3]] * layers
+        return {"num_logical_experts": 16, "num_redundant_experts": 4, "physical_to_logical_map": rows}
+
+    return {"version": 1, "ep_size": 4, "target": entry(3), "draft": entry(1)} | changes
+
+
+def test_runner_v2s_file_keeps_its_form_and_its_draft(plan, cli, tmp_path):
+    (tmp_path / "old.json").write_text(json.dumps(snapshot()))
+    assert cli("convert", "old.json", "--ascend-release", "0.35", "-o", "same.json")[0] == 0
+    assert json.loads((tmp_path / "same.json").read_text()) == snapshot()
+    assert plan("load.json", "--current", "old.json", "-o", "new.json")["moves"]
+    new = json.loads((tmp_path / "new.json").read_text())
+    assert new["draft"] == snapshot()["draft"] and len(new["target"]["physical_to_logical_map"]) == 3
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"version": 2}, "Upgrade eplb"),
+        ({"ep_size": 3}, "do not divide"),
+        ({"draft": None}, "needs a draft"),
+        ({"target": snapshot()["target"] | {"num_redundant_experts": 0}}, "ambiguous"),
+    ],
+)
+def test_a_broken_file_of_runner_v2_is_refused(cli, tmp_path, changes, message):
+    (tmp_path / "old.json").write_text(json.dumps(snapshot(**changes)))
+    status, _, error = cli("convert", "old.json", "-o", "new.json")
+    assert status == 2 and message in " ".join(error.split())

@@ -30,11 +30,10 @@ def layout_of(rows):
 def planned(cli, tmp_path):
     """Run `eplb plan`; returns the file, and the words that it says to give to the engine."""
 
-    def planned(name, format):
+    def planned(name, format, *more):
         load = save_npz(tmp_path / "load.npz", LOAD)
-        _, out, _ = cli(
-            "plan", load, "--ranks", RANKS, "--spare-slots", 1, "--format", format, "-o", tmp_path / name, "--json"
-        )
+        shape = "--ranks", RANKS, "--spare-slots", 1
+        _, out, _ = cli("plan", load, *shape, "--format", format, *more, "-o", tmp_path / name, "--json")
         return tmp_path / name, shlex.split(json.loads(out)["usage"])
 
     return planned
@@ -136,7 +135,7 @@ def test_we_read_a_wrapped_ring_as_sglang_dumps_it(sglang, tmp_path, monkeypatch
 
 
 def test_vllm_ascend_loads_our_file_with_the_config_that_we_print(planned, monkeypatch):
-    path, (_, config) = planned("map.json", "vllm-ascend")
+    path, (_, config) = planned("map.json", "vllm-ascend", "--ascend-release", "0.23")
     config = SimpleNamespace(dynamic_eplb=False, **json.loads(config)["eplb_config"])
     monkeypatch.setattr(torch.Tensor, "npu", lambda tensor: tensor, raising=False)
     with importing("vllm_ascend", ["vllm_ascend.eplb.core.eplb_utils"], mocked=["vllm"]):

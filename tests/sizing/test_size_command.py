@@ -283,7 +283,10 @@ def test_only_layouts_that_the_engine_starts_with_are_ranked(result, engine, lay
         ("--engine sglang", "--tp-size 8 --attn-dp-size 8 --ep-size 8 --max-running-requests 48"),
         ("--engine trtllm", "--tp_size 8 --ep_size 8 --enable_attention_dp --max_batch_size 6"),
         ("--spare-slots 2", """--enable-eplb --eplb-config '{"num_redundant_experts":16}'"""),
-        ("--device a2 --spare-slots 1", '"dynamic_eplb":true,"num_redundant_experts":8'),
+        ("--device a3 --spare-slots 1 --ascend-release 0.35", "--enable-eplb --eplb-config"),
+        ("--device a2 --spare-slots 1 --ascend-release 0.30-v2", "EPLB_PLUGIN=1 VLLM_USE_V2_MODEL_RUNNER=1 vllm"),
+        ("--device a2 --spare-slots 1", "sglang.launch_server"),
+        ("--device a3 --spare-slots 1", '"dynamic_eplb":true,"num_redundant_experts":8'),
         ("--engine sglang --num-devices 16 --ep-sizes 16", "--nnodes 2 --node-rank $NODE_RANK"),
     ],
 )
@@ -292,6 +295,15 @@ def test_the_launch_command_gives_the_best_row(size, result, tmp_path, options, 
     (launch,) = result(options)["launch"]
     assert flags in launch["command"] and str(tmp_path) in shlex.split(launch["command"])
     assert launch["command"] in size(options)[1]
+
+
+def test_runner_v1_gets_no_replicas_on_an_a2(size, result, skewed):
+    options = "--device a2 --engine vllm-ascend --tp-sizes 1 --ep-sizes 8"
+    found = result(f"{skewed} {options}")
+    assert [row["spare_slots"] for row in found["rows"]] == [0]
+    assert "the stable line" in found["launch"][0]["notes"][0]
+    status, out, _ = size(f"{options} --spare-slots 1")
+    assert status == 1 and "wrong answers" in " ".join(out.split())
 
 
 def test_a_request_rate_gives_the_devices_with_and_without_balancing(size, result, skewed):

@@ -3,27 +3,31 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from eplb.cluster.flags import _ascend, _plugin, _sglang, _vllm
+from eplb.cluster.flags._ascend import shows as shows_ascend
 from eplb.cluster.flags._command import CommandLine, Share
 from eplb.cluster.flags._plugin import PLUGIN_FORMS, switch_on
+from eplb.formats import AscendRelease
 
-__all__ = ["PLUGIN_FORMS", "CommandLine", "Share", "command_mistakes", "pair_mistakes", "switch_on"]
+__all__ = ["PLUGIN_FORMS", "CommandLine", "Share", "command_mistakes", "pair_mistakes", "shows_ascend", "switch_on"]
 
 
 def _marked(causes: Iterator[str], version: str) -> Iterator[str]:
     return (f"{cause} [{version}]" for cause in causes)
 
 
-def command_mistakes(command: CommandLine, env: Mapping[str, str]) -> Iterator[str]:
+def command_mistakes(command: CommandLine, env: Mapping[str, str], ascend: AscendRelease | None) -> Iterator[str]:
     """`env` is all that the server will see."""
-    command = _plugin.as_started(command, env)
+    command, env = _plugin.as_started(command, env, ascend)
     # A config file may hold the flags that seem to be missing, and checking opens no other file.
     if "--config" not in command.flags:
         if command.engine == "vllm":
-            yield from _marked(_vllm.mistakes(command), _vllm.VERSION)
+            changed = _ascend.upstream_keys(ascend) if ascend else {}
+            yield from _marked(_vllm.mistakes(command, changed), _vllm.VERSION)
         if command.engine == "sglang":
             yield from _marked(_sglang.mistakes(command), _sglang.VERSION)
         yield from _plugin.mistakes(command, env)
-    yield from _marked(_ascend.mistakes(command, env), _ascend.VERSION)
+    if ascend:
+        yield from _marked(_ascend.mistakes(command, env, ascend), ascend.name)
 
 
 def pair_mistakes(leader: CommandLine, other: CommandLine, leaders_node: int) -> Iterator[str]:

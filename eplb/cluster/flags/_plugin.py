@@ -1,41 +1,24 @@
 """Switching eplb's plug-in on in a server, and what the plug-in would refuse at start-up."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cache
-from importlib.util import find_spec
+from collections.abc import Iterator, Mapping
 
 from eplb.cluster.flags import _ascend, _sglang
 from eplb.cluster.flags._command import CommandLine
+from eplb.formats import AscendRelease
 
 # The values of `eplb.plugin`, and of EPLB_PLUGIN.
 PLUGIN_FORMS = {"runtime": "runtime", "planner": "1"}
-_ASCEND_VARIABLES = ("ASCEND_", "VLLM_ASCEND_", "PYTORCH_NPU_", "DYNAMIC_EPLB", "HCCL_BUFFSIZE", "HCCL_OP_")
 _FOR_AN_EMBEDDED_SCHEDULER = ("RECORD", "OBSERVE_ONLY", "OPTIONS", "STATE", "METRICS_PORT")
 
 
-@cache
-def _ascend_is_installed() -> bool:
-    return find_spec("vllm_ascend") is not None
-
-
-def _on_ascend(command: CommandLine, variables: Iterable[str]) -> bool:
-    """vllm-ascend is started as `vllm serve` too, so it shows only in its settings, or on the node itself."""
-    return command.engine == "vllm" and (
-        bool(_ascend.eplb_config(command))
-        or command.flags.get("--quantization") == "ascend"
-        or any(name.startswith(_ASCEND_VARIABLES) for name in variables)
-        or _ascend_is_installed()
-    )
-
-
-def switch_on(form: str, command: CommandLine, variables: Iterable[str]) -> tuple[list[str], dict[str, str]]:
+def switch_on(form: str, command: CommandLine, ascend: AscendRelease | None) -> tuple[list[str], dict[str, str]]:
     """The command and the added variables with which the plug-in runs. Other programs are left as they are."""
     splits_experts = {"vllm": command.expert_parallel, "sglang": _sglang.expert_ranks(command) != 1}
     if not splits_experts.get(command.engine or ""):
         return command.argv, {}
     added = {"EPLB_PLUGIN": PLUGIN_FORMS[form]}
-    if not _on_ascend(command, variables):
+    if ascend is None or ascend.v2 or command.engine != "vllm":
         return command.argv + ["--enable-eplb"] * (not command.has("--enable-eplb")), added
     added["DYNAMIC_EPLB"] = "true"
     config = command.json(_ascend.FLAG)
@@ -48,10 +31,15 @@ def switch_on(form: str, command: CommandLine, variables: Iterable[str]) -> tupl
     return command.with_value(_ascend.FLAG, json.dumps(config)), added
 
 
-def as_started(command: CommandLine, env: Mapping[str, str]) -> CommandLine:
-    """With the flag that the plug-in adds."""
+def as_started(
+    command: CommandLine, env: Mapping[str, str], ascend: AscendRelease | None
+) -> tuple[CommandLine, Mapping[str, str]]:
+    """With the flags and variables that the plug-in adds."""
     form = next((name for name, value in PLUGIN_FORMS.items() if value == env.get("EPLB_PLUGIN")), None)
-    return command if not form or _on_ascend(command, env) else CommandLine(switch_on(form, command, env)[0])
+    if not form:
+        return command, env
+    argv, added = switch_on(form, command, ascend)
+    return CommandLine(argv), {**env, **added}
 
 
 def mistakes(command: CommandLine, env: Mapping[str, str]) -> Iterator[str]:
@@ -61,8 +49,9 @@ def mistakes(command: CommandLine, env: Mapping[str, str]) -> Iterator[str]:
     if form not in PLUGIN_FORMS.values():
         yield f"EPLB_PLUGIN is {form!r:.40}, which stops the server. Set it to runtime, or to 1 for the planner alone."
     elif not (command.has("--enable-eplb") or _ascend.switch(command)):
-        needed = "dynamic_eplb in its eplb_config" if _on_ascend(command, env) else "expert parallelism"
-        yield f"EPLB_PLUGIN={form} needs {needed}."
+        yield f"EPLB_PLUGIN={form} needs expert parallelism."
+    if form == "1" and _ascend.eplb_config(command).get("mode") == "static":
+        yield "EPLB_PLUGIN=1 has nothing to plan with mode static. Drop one of the two."
     if form != "runtime":
         return
     for what in _refused(command):
@@ -76,8 +65,7 @@ def mistakes(command: CommandLine, env: Mapping[str, str]) -> Iterator[str]:
 def _refused(command: CommandLine) -> Iterator[str]:
     if command.engine == "vllm":
         yield from filter(command.has, ("--enable-elastic-ep", "--enable-fault-tolerance"))
-        if _ascend.eplb_config(command).get("expert_map_record_path"):
-            yield "expert_map_record_path"
+        yield from filter(_ascend.eplb_config(command).get, ("expert_map_record_path", "expert_placement_path"))
         if (command.json(_ascend.FLAG) or {}).get("mix_placement"):
             yield "mix_placement"
         return

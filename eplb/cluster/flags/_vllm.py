@@ -48,12 +48,13 @@ CONFIG_KEYS: dict[str, Any] = {
 _FALSE, _TRUE = ("false", "0", "no", "off", "f", "n"), ("true", "1", "yes", "on", "t", "y")
 
 
-def mistakes(command: CommandLine) -> Iterator[str]:
+def mistakes(command: CommandLine, changed_keys: dict[str, Any]) -> Iterator[str]:
+    """`changed_keys` are those of --eplb-config that the platform has its own rule for."""
     yield from unknown_flags(command, KNOWN, _ADVICE)
     for flag in ("--eplb-config", "--additional-config"):
         if flag in command.flags and command.dotted(flag):
             yield f"{flag} is given both as JSON and as {flag}.KEY, and then the JSON is dropped. Use one form."
-    yield from _eplb(command)
+    yield from _eplb(command, CONFIG_KEYS | changed_keys)
     yield from _sizes(command)
     yield from _serving_mode(command)
 
@@ -67,13 +68,13 @@ def _fits(value: Any, allowed: Any) -> bool:
     return text.isdecimal() and len(text) < 20 and int(text) >= allowed
 
 
-def _eplb(command: CommandLine) -> Iterator[str]:
+def _eplb(command: CommandLine, keys: dict[str, Any]) -> Iterator[str]:
     config = command.json("--eplb-config") or {}
     for key, value in list(config.items())[:32]:
-        if key not in CONFIG_KEYS:
-            near = difflib.get_close_matches(key[:80], CONFIG_KEYS, 1)
+        if key not in keys:
+            near = difflib.get_close_matches(key[:80], keys, 1)
             yield f"--eplb-config has the unknown key {key}.{f' Is it meant to be {near[0]}?' if near else ''}"
-        elif not _fits(value, CONFIG_KEYS[key]) and "$" not in str(value):
+        elif not _fits(value, keys[key]) and "$" not in str(value):
             yield f"--eplb-config.{key} cannot be {json.dumps(value):.40}."
     if config.get("communicator") in ("torch_nccl", "pynccl") and str(config.get("use_async")).lower() not in _FALSE:
         yield f"the communicator {config['communicator']} needs use_async false. Set that, or use torch_gloo or nixl."

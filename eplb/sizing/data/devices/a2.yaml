@@ -11,5 +11,6 @@ devices_per_node: 8
 node_gb_per_s: 196
 node_latency_us: 0.5
 full_mesh: true
+gathers_tokens: true
 network_gb_per_s: 25
 network_latency_us: 1.5

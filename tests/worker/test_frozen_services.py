@@ -16,6 +16,7 @@ from eplb.scheduler._options import Options
 from eplb.scheduler._server import Daemon
 from eplb.wire import parse_address
 from eplb.wire._client import Session
+from eplb.worker._membership import _meet
 
 
 def small(group):
@@ -231,3 +232,10 @@ def test_with_a_frozen_store_attach_raises_and_succeeds_after_the_thaw(host):
             engine.serve(2)
 
     on_two_ranks(host, body)
+
+
+def test_a_call_that_outlived_its_deadline_does_not_count_as_an_arrival():
+    store = dist.HashStore()
+    with pytest.raises(RuntimeError, match="not all 1 ranks came"):
+        _meet(store, 1, timeout=0)
+    assert _meet(store, 1, timeout=60) == 0

@@ -201,7 +201,7 @@ def test_a_fill_mends_the_rows_that_another_half_wrote_into_the_same_memory():
 
     def body(group):
         engine = Engine(group, layers=1, spare_slots=5, dispatch="static")
-        with engine.attach() as balancer:
+        with engine.attach(source="host") as balancer:
             balancer.regroup(make_group(smaller, engine.rank, 2) if engine.rank < 2 else make_group(alone, 0, 1))
             for turn in (2, 0):
                 engine.meet()
@@ -213,6 +213,23 @@ def test_a_fill_mends_the_rows_that_another_half_wrote_into_the_same_memory():
                 assert all(store.is_intact(weights, 0, expert, row) for expert, row in enumerate(store.rows[0]))
 
     on_ranks(3, body)
+
+
+def test_a_host_keeps_the_survivors_copy_and_not_that_of_a_rank_that_returns():
+    smaller = dist.HashStore()
+
+    def body(group):
+        engine = Engine(group, layers=1, spare_slots=5, dispatch="static")
+        with engine.attach() as balancer:
+            staging = balancer._staging
+            if engine.rank:
+                staging.store = None  # so that these two make another
+                balancer.regroup(make_group(smaller, engine.rank - 1, 2))
+                staging.store.rows[0][0, -1] = 77  # in the padding, which no fill writes
+            balancer.regroup(group)
+            return staging.store.rows[0][0, -1].item()
+
+    assert on_ranks(3, body) == [77] * 3
 
 
 def test_a_model_that_lacks_an_expert_never_serves():

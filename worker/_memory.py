@@ -134,6 +134,8 @@ class SharedBytes:
             problem = self._map(label, size, path)
         for rank, found in enumerate(group.gather(problem)):
             if found:
+                # A keeper that has just died looks the same, and for that nobody must give up what it has kept.
+                group.gather(None)
                 raise NoRoomError(f"rank {rank} cannot map {size / 1e9:.1f} GB of shared memory: {found}")
 
     def _map(self, label: bytes, size: int, path: str) -> str:

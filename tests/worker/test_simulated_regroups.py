@@ -14,6 +14,10 @@ def test_ranks_serve_the_newest_weights_or_raise_through_every_change_of_their_g
     assert all(counts[kind] for kind in (*faults, *EVENTS.keys() - {"return"}))
 
 
+def test_a_death_while_the_others_map_its_memory_costs_them_no_copy():
+    assert simulate([745])["death in a gather"]
+
+
 def test_the_simulation_notices_if_a_half_filled_store_is_trusted(monkeypatch):
     make = HostStore.__init__
 

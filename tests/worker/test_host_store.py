@@ -187,7 +187,7 @@ def test_a_damaged_row_is_never_committed():
         engine = small(group)
         with engine.attach(source="host") as balancer:
             for rows in balancer._staging.store.rows:
-                rows[:, 0] = 77
+                rows[:, 3] = 77
             engine.meet()
             engine.send(engine.plan(1))
             engine.serve_until(1)

@@ -37,7 +37,7 @@ def seconds_of(server, way):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--width", type=int, default=2048, help="of an expert; 2048 makes it 3.1 MB")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--spare-slots", type=int, default=0, help="on each rank, with eplb")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
@@ -50,6 +50,8 @@ def main():
         operator.serve_until_experts_move()
         operator.ask("pause")
         operator.serve_until(lambda status: status["default"]["decision"] == "paused")
+        for _ in range(8):  # two windows, for a plan that was on its way
+            balanced.check_answers(prompts=1)
         layout, plans = operator.layout(), operator.status()["default"]["plans_committed"]
         for way in ("reload_weights", "buckets"):
             times = {plain: [], balanced: []}
@@ -59,8 +61,10 @@ def main():
                     found.append(seconds_of(server, way))
             without, with_eplb = ([*map(statistics.median, zip(*each[1:], strict=True))] for each in times.values())
             for what, old, new in zip(("the update", "to the first token"), without, with_eplb, strict=True):
-                print(f"{way}, {what}: {old:.3f} s without eplb, {new:.3f} s with it, {new / old:.2f} times")
-        operator.serve_until(lambda status: (operator.layout() == layout).all())
+                print(f"{way}, {what}: {old:.3f} s without eplb, {new:.3f} s with it, {new / old:.2f} times", flush=True)
+        for _ in range(8):
+            balanced.check_answers(prompts=1)
+        assert (operator.layout() == layout).all(), "the experts did not return"
         job = operator.status()["default"]
         print(f"{job['experts_moved']} experts had moved; the updates added {job['plans_committed'] - plans} plans")
 

@@ -6,10 +6,11 @@ only notes where it would send tokens and what its slots hold, and `Cluster.wron
 
 import dataclasses
 import enum
+import inspect
 import sys
 import threading
 import time
-from functools import partial
+from functools import partial, wraps
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace as Plain
 
@@ -197,8 +198,14 @@ class _VllmLike(Rank):
         methods = dict.fromkeys(harmless.split(), nothing) | {"sleep": sleep, "get_model": lambda: self.model}
         methods["update_weights"] = lambda scales: self.model.load_weights(scales)
 
+        def own(function):
+            copy = wraps(function)(lambda *arguments, **options: function(*arguments, **options))
+            copy.__module__ = module
+            return copy
+
         def start(worker):
-            vars(worker).update(methods | attributes)
+            for name, value in (methods | attributes).items():
+                setattr(worker, name, value if name == "extension" or not inspect.isfunction(value) else own(value))
             sys.modules["vllm.v1.worker.worker_base"].WorkerBase.__init__(worker)
 
         self.worker = type("Worker", (), {"__init__": start, "__module__": module})()

@@ -40,7 +40,7 @@ class Balancer:
         self._lag_allowed = max(4, slots.options.interval // 2)
         self._twins: list[Move] = []  # to be made at the end of a reload
         self._awaits_calls_until = 0.0
-        self._between_groups = False
+        self._between_groups = self._returns = False
         self.inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self.daemon = DaemonThread(self.health)
         self._join_group(live, identity)
@@ -138,6 +138,8 @@ class Balancer:
                 check_choice("phase", phase, PHASES)
             # Before the vote, since an engine may count by slot, and a commit gives the slots other experts.
             self._count(count, phase)
+            if self._returns:
+                self._return()
             if self._migration.awaits_calls and time.monotonic() > self._awaits_calls_until:
                 self._migration.awaits_calls = False
             if voter.most_steps - self._steps > self._lag_allowed:
@@ -150,6 +152,13 @@ class Balancer:
                 health.doubt(Doubt.LAYOUT, f"the others may have switched layout without it ({error!r})")
                 self.daemon.show_health()
             raise
+
+    def _return(self) -> None:
+        """To the layout that a reload has left, unless a plan has come meanwhile."""
+        migration, self._returns = self._migration, False
+        if migration.away is not None and not migration.pending_plan:
+            migration.propose(migration.live.version, migration.away, counts=False)
+            self.inbox.put(Signal.WAKE)
 
     def check_may_serve(self) -> None:
         if not self.health.may_serve:
@@ -288,8 +297,8 @@ class Balancer:
                     slots.wait_for_device()
                     with slots.membership.jointly("the end of a reload"):
                         self._take_up_weights(reload_failed)
-            if (away := self._migration.away) is not None:
-                self._migration.propose(self._migration.live.version, away, counts=False)
+            # Not yet, since another update or a sleep often comes before the next pass.
+            self._returns = self._migration.away is not None
         finally:
             self._leave_pause()
 

@@ -220,7 +220,10 @@ class Slots:
 
         def own_fingerprints() -> list[list[list[int]]]:
             slots = [np.flatnonzero(each).tolist() for each in shared[:, self.membership.rank]]
-            return [form.fingerprints(self.engine.weights(layer), slots[layer]) for layer, form in enumerate(formats)]
+            return [
+                formats[layer].fingerprints(self.engine.weights(layer), own) if own else []
+                for layer, own in enumerate(slots)
+            ]
 
         found, copies = self.membership.gather(self.membership.together(own_fingerprints)), {}
         first: dict[tuple[int, int], tuple[int, int, list[int]]] = {}

@@ -142,6 +142,8 @@ class Staging:
         self._pool, self._pinned = torch.empty(0), None
         self._formatted: dict[tuple[Any, ...], list[torch.Tensor]] = {}
         self._outboxes: dict[int, torch.Tensor] = {}  # the rows that each rank of this host has packed
+        self._rows: list[torch.Tensor] = []  # where the experts that have arrived lie
+        self._arrivals: list[torch.Tensor] = []  # and where they will land
         self._sends: list[tuple[torch.Tensor, int]] = []
         self._receives: list[tuple[torch.Tensor, int]] = []
         self.store, self.from_store, self.linked, self.capacity = None, False, False, 0
@@ -217,8 +219,7 @@ class Staging:
 
     def _fetch(self, commit: Commit, weights: dict[int, Weights], store: HostStore) -> bool:
         """Whether the store is right about what arrives here, and about the experts that this rank vouches for."""
-        for index, move in enumerate(commit.arriving):
-            self._upload(index, store.rows[move.layer][move.expert])
+        self._rows = [self._upload(i, store.rows[move.layer][move.expert]) for i, move in enumerate(commit.arriving)]
         self._given = self._fingerprints({move for move in commit.moves if move.sender == self._rank}, weights)
         return all(
             digest_of(found) == store.digests[move.layer, move.expert] for move, found in self._given.items()
@@ -235,20 +236,21 @@ class Staging:
             found.update(zip(here, self.formats[layer].fingerprints(tensors, [m.source for m in here]), strict=True))
         return found
 
-    def _upload(self, index: int, row: torch.Tensor) -> None:
+    def _upload(self, index: int, row: torch.Tensor) -> torch.Tensor:
         """Into the pool, from wherever it has arrived."""
         landing = self._landing(index)[: len(row)]
         if landing.data_ptr() != row.data_ptr():
             copy_bytes(landing, row)
         if landing.device != self._pool.device:
-            self._pool[index, : len(row)].copy_(landing, non_blocking=True)
+            return self._pool[index, : len(row)].copy_(landing, non_blocking=True)
+        return landing
 
     def _landing(self, index: int) -> torch.Tensor:
         return (self._pool if self._pinned is None or self._direct else self._pinned)[index]
 
     def _pack(self, moves: Sequence[Move], weights: dict[int, Weights], watch: bool) -> None:
         """Fill this rank's outbox, and list where its arrivals will be. With `watch`, note what was given."""
-        self._sends, self._receives, self._given, self._arrivals = [], [], {}, list[torch.Tensor]()
+        self._sends, self._receives, self._given, self._arrivals = [], [], {}, []
         packed = [0] * len(self.hosts)
         for move in (move for move in moves if move.expert >= 0):
             size, place = self.formats[move.layer].size, packed[move.sender]
@@ -305,7 +307,8 @@ class Staging:
     def receive(self, commit: Commit) -> None:
         self._receive(commit.arriving)
 
-    def _receive(self, arriving: Sequence[Move]) -> None:
+    def _receive(self, arriving: Sequence[Move], at_once: bool = False) -> None:
+        """If the slots are written `at_once`, before a sender packs again, those in host memory need no pool."""
         waits, failure, self._waits, self._failure = self._waits, self._failure, [], ""
         try:
             if failure:
@@ -313,8 +316,10 @@ class Staging:
             with self._timed(), self._on_side(after=self._exchanged):
                 for work in waits:
                     work.wait(timedelta(seconds=self._options.timeout))
-                for index, row in enumerate(self._arrivals):
-                    self._upload(index, row)
+                self._rows = [
+                    row if at_once and self._pool.is_cpu else self._upload(index, row)
+                    for index, row in enumerate(self._arrivals)
+                ]
         except RuntimeError as error:
             self.leave_group()
             raise TransferError(f"the exchange with other ranks failed: {error}") from error
@@ -327,7 +332,7 @@ class Staging:
         self._copies, self._targets = [], _addresses(weights, arriving)
         with self._on_side():
             for index, move in enumerate(arriving):
-                parts = self.formats[move.layer].parts(weights[move.layer], move.slot, self._pool[index])
+                parts = self.formats[move.layer].parts(weights[move.layer], move.slot, self._rows[index])
                 for name, live, staged in parts:
                     if (form := private_format(live)) is None:
                         self._copies.append((as_bits(live), as_bits(staged)))
@@ -382,11 +387,11 @@ class Staging:
 
         def receive() -> None:
             self.exchange()
-            self._receive([move for move in moves if move.rank == self._rank and move.expert >= 0])
+            self._receive([move for move in moves if move.rank == self._rank and move.expert >= 0], at_once=True)
+            self._write_slots()
 
         membership.together(pack)
         membership.together(receive)
-        self._write_slots()
         self.follow_forward_stream()
 
     def _on_host(self, row: torch.Tensor) -> torch.Tensor:
@@ -396,16 +401,15 @@ class Staging:
             return self._host_row[: len(row)].copy_(row, non_blocking=True)
 
     def _verify(self, arriving: Sequence[Move]) -> None:
-        for index, move in enumerate(arriving):
+        for move, row in zip(arriving, self._rows, strict=True):
             form, intact = self.formats[move.layer], True
-            row = self._pool[index, : form.size]
             if not self._is_near(move):
                 with self._timed(), self._on_side():
                     intact = form.has_stamp(row, move.expert)
             if self._options.checksum:
                 with self._timed():
-                    row = self._on_host(row)
-                    intact &= torch.equal(form.seal(row), form.checksum(row, move.expert))
+                    copy = self._on_host(row)
+                    intact &= torch.equal(form.seal(copy), form.checksum(copy, move.expert))
             if not intact:
                 raise TransferError(f"expert {move.expert} of layer {move.layer} arrived with a wrong checksum.")
 

@@ -37,15 +37,18 @@ def seconds_of(server, way):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--width", type=int, default=2048, help="of an expert; 2048 makes it 3.1 MB")
+    parser.add_argument(
+        "--engine", default="vllm", help="or vllm-0.33.0, once `make test-older-engines` has installed it"
+    )
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--spare-slots", type=int, default=0, help="on each rank, with eplb")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
         folder = Path(name)
         model = checkpoints.make("qwen3", folder / "model", width=args.width)
-        plain = stack.enter_context(serving("vllm", model, FLAGS, folder / "plain.log"))
+        plain = stack.enter_context(serving(args.engine, model, FLAGS, folder / "plain.log"))
         flags = [*FLAGS, *eplb_flags("vllm", 2 * args.spare_slots)]
-        balanced = stack.enter_context(serving("vllm", model, flags, folder / "eplb.log", EPLB_PLUGIN="runtime"))
+        balanced = stack.enter_context(serving(args.engine, model, flags, folder / "eplb.log", EPLB_PLUGIN="runtime"))
         operator = Operator(balanced)
         operator.serve_until_experts_move()
         operator.ask("pause")
@@ -61,7 +64,9 @@ def main():
                     found.append(seconds_of(server, way))
             without, with_eplb = ([*map(statistics.median, zip(*each[1:], strict=True))] for each in times.values())
             for what, old, new in zip(("the update", "to the first token"), without, with_eplb, strict=True):
-                print(f"{way}, {what}: {old:.3f} s without eplb, {new:.3f} s with it, {new / old:.2f} times", flush=True)
+                print(
+                    f"{way}, {what}: {old:.3f} s without eplb, {new:.3f} s with it, {new / old:.2f} times", flush=True
+                )
         for _ in range(8):
             balanced.check_answers(prompts=1)
         assert (operator.layout() == layout).all(), "the experts did not return"

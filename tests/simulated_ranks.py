@@ -135,7 +135,7 @@ class Staging:
         self.pool = read()
 
     def mark(self):
-        return None if self.rank.cluster.driven else self.rank.device
+        return self.rank.device
 
     def is_current(self, commit, after):
         if after:
@@ -176,7 +176,7 @@ class ListSlots(Slots):
     def survey(self):
         pass
 
-    def reopen(self):
+    def reopen(self, layout):
         with self.membership.jointly("a look"):
             self.staging.from_store = all(self.membership.gather(self.staging.from_store))
 
@@ -186,15 +186,17 @@ class ListSlots(Slots):
 
 class Writes:
     def __init__(self, rank):
-        self.rank = rank
+        self.rank, self.known = rank, 0
 
-    def watch(self):
-        self.before = self.rank.reloaded
+    def follow(self, everything=False):
+        pass
 
-    forget = watch
+    def is_written(self, layers):
+        return False  # so that only the check at the commit stands against an unannounced write
 
-    def look(self):
-        return Found(getattr(self, "before", 0) != self.rank.reloaded)
+    def look(self, reloading):
+        known, self.known = self.known, self.rank.reloaded
+        return Found(known != self.known)
 
 
 class Group(Membership):
@@ -282,6 +284,7 @@ class Rank(Engine):
     """An engine's rank. A driven one is its own adapter; any other calls the balancer by hand."""
 
     num_experts, mode, releases = EXPERTS, "a2a", Releases("simulation", ())
+    has_spare_slots, layout = True, property(lambda self: self.start_layout)
 
     def __init__(self, cluster, rank):
         self.cluster, self.world, self.rank, self.latency = cluster, cluster.world, rank, cluster.latency

@@ -232,7 +232,11 @@ class Vllm(_VllmLike):
         self.make_worker(
             "vllm.v1.worker.gpu_worker",
             **dict.fromkeys(others.split(), nothing),
-            vllm_config=Plain(parallel_config=parallel, **vars(self.configured(lora_config=None))),
+            vllm_config=Plain(
+                parallel_config=parallel,
+                load_config=self.configured(load_format="auto"),
+                **vars(self.configured(lora_config=None)),
+            ),
             model_runner=self.runner,
             load_model=self._load_model,
             execute_model=lambda scheduler_output: self.compute(),
@@ -567,7 +571,9 @@ def _modules():
         "sglang.srt.runtime_context": {
             "get_exec": lambda: Plain(moe=_here.rank.moe),
             "get_parallel": lambda: _here.rank.parallel,
-            "get_model": lambda: _here.rank.configured(remote_instance_weight_loader_backend="nccl"),
+            "get_model": lambda: _here.rank.configured(
+                remote_instance_weight_loader_backend="nccl", load_format="auto"
+            ),
             "remote_instance_transfer_engine_enabled": lambda: _here.rank.settings.get("transfer_engine"),
             "get_serving": lambda: Plain(skip_server_warmup=True),
             "get_disagg": lambda: _here.rank.configured(enable_pdmux=False),

@@ -152,6 +152,7 @@ class Balancer:
                 health.doubt(Doubt.LAYOUT, f"the others may have switched layout without it ({error!r})")
                 self.daemon.show_health()
             raise
+        self.check_may_serve()  # a meeting may have found that replicas differ
 
     def _return(self) -> None:
         """To the layout that a reload has left, unless a plan has come meanwhile."""
@@ -164,7 +165,7 @@ class Balancer:
         if not self.health.may_serve:
             raise LayoutError(
                 f"rank {self._identity.rank} must not serve: {self.health.reason}. Start the engine again, or on all "
-                "ranks regroup, or reload the slots in a pause and give resume() their layout."
+                "ranks regroup, or reload the slots in a pause."
             )
 
     def _count(self, count: bool, phase: str | None) -> None:
@@ -225,9 +226,15 @@ class Balancer:
         self._awaits_calls_until = max(self._awaits_calls_until, time.monotonic() + seconds)
         self._migration.awaits_calls = True
 
-    def look_again(self) -> None:
-        """In a pause: have the ranks look at their experts' tensors together before the next move."""
-        self._migration.must_reopen = True
+    def look_again(self, soon: bool = False) -> None:
+        """In a pause: have the ranks compare their tensors and replicas before the next move, or `soon` without one."""
+        migration = self._migration
+        migration.must_reopen = True
+        if soon and not migration.pending_plan and migration.away is None:
+            migration.propose(migration.live.version, migration.live.layout, counts=False)
+
+    def newly_staged(self) -> list[int]:
+        return self._migration.newly_staged()
 
     def propose(self, layout: np.ndarray) -> None:
         """Move to `layout` in the background, if all ranks propose it between the same two passes."""
@@ -441,6 +448,14 @@ class Balancer:
             log.error("rank %d: its daemon thread did not stop in time", self._identity.rank)
         elif not self.health.closed:
             self._let_go()
+
+    def abandon(self, timeout: float) -> None:
+        """`close` from a pause, for an engine that ends: it touches no device, and no pass may follow."""
+        self.health.stop("it was closed", failed=False)
+        self._leave_pause()
+        self.inbox.put(None)
+        self.thread.join(timeout)
+        self.health.doubt(Doubt.LAYOUT, "it was closed in a pause")
 
     def __enter__(self) -> "Balancer":
         return self

@@ -105,7 +105,8 @@ class DaemonThread:
             self._skipped = skipped
             self._health.note(f"its daemon thread is slower than the windows; {skipped} went unreported so far")
         # A plan that completed after the window closed was still pending then.
-        self._upload(replace(report, pending_plan=self._migration.pending_since(live), error=self._health.take_news()))
+        pending = 0 if self._migration.only_meets else self._migration.pending_since(live)
+        self._upload(replace(report, pending_plan=pending, error=self._health.take_news()))
 
     def profile(self, task: TaskPayload) -> None:
         if "shift" in task.data:

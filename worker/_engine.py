@@ -28,7 +28,7 @@ class Engine(Protocol):
     # For eplb's own engines:
     start_timeout: float = 0.0  # how long the ranks wait for each other in `attach`, if that is above `timeout`
     serves_on: bool = False  # a host copy that does not fit is done without, even if it was asked for
-    pauses_for_writes: bool = False  # nothing that writes a slot is queued on the forward stream outside a pause
+    is_dummy: bool = False  # its weights are random, so replicas that differ say nothing about their format
 
     def weights(self, layer: int) -> Weights:
         """Every tensor that belongs to this rank's experts of `layer`. Asked again before each move and commit."""

@@ -17,6 +17,7 @@ class Doubt(enum.IntEnum):
     """The gravest first."""
 
     LAYOUT = enum.auto()  # the slots, the tables or the other ranks may show another layout, so no pass may run
+    MISPLACED = enum.auto()  # a write has put experts into other experts' slots, so no pass may run
     REPLICAS = enum.auto()  # answers would depend on the replica, so no pass may run
     WEIGHTS = enum.auto()  # some ranks may have newer weights than others, so nothing may move
     TENSORS = enum.auto()  # a move would leave a part of an expert behind, so nothing may move
@@ -38,7 +39,7 @@ class Health:
 
     @property
     def may_serve(self) -> bool:
-        return Doubt.LAYOUT not in self._doubts and Doubt.REPLICAS not in self._doubts
+        return not self._doubts or min(self._doubts.copy(), default=Doubt.WEIGHTS) > Doubt.REPLICAS
 
     @property
     def may_move(self) -> bool:

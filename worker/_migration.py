@@ -225,7 +225,7 @@ class Migration:
         mover: Mover,
         wake: Callable[[], None] = lambda: None,
         widths: Sequence[int] | None = None,
-        reopen: Callable[[], None] = lambda: None,
+        reopen: Callable[[np.ndarray], None] = lambda layout: None,
         health: Health | None = None,
     ) -> None:
         """`wake` asks the daemon thread to call `advance`. With `widths`, each layer's slots, slots may be empty.
@@ -243,6 +243,7 @@ class Migration:
         self._last_commit = (0, 0)  # its step, and the experts that it brought to this rank
         self._reopen, self.must_reopen = reopen, False
         self._check: Check | None = None
+        self._seen: tuple[Commit | None, object] = None, None
         self._overtaken = False  # the staged commit, by a write
         self.away: np.ndarray | None = None  # the layout that a reload has left, until the ranks are back
         self.calls = 0  # that may have written, since the ranks last met
@@ -251,6 +252,18 @@ class Migration:
     @property
     def staged(self) -> bool:
         return self._commit is not None
+
+    def newly_staged(self) -> list[int]:
+        """Forward thread: a commit's layers, when it is packed, when it is exchanged, and now and then as it waits."""
+        commit, seen = self._commit, self._seen
+        self._seen = commit, (self._readiness >= Readiness.STAGED, self._waited // 32)
+        is_new = commit is not seen[0] or self._seen[1] != seen[1]
+        return sorted({move.layer for move in commit.moves}) if commit and is_new else []
+
+    @property
+    def only_meets(self) -> bool:
+        """Whether what is pending is no plan, but a wish to look at the experts together."""
+        return (target := self._target) is not None and not target.counts and self.away is None
 
     @property
     def pending_plan(self) -> int:
@@ -324,11 +337,13 @@ class Migration:
         if self._commit and (self._commit.plan != self.pending_plan or self._overtaken):
             self._commit, self._readiness = None, Readiness.EMPTY
         self._overtaken = False
+        if self._commit and self._waited >= MOST_STEPS_STAGED and not self._commit.moves:
+            self._target = self._commit = None  # the others saw no reason to meet, so it waits for the next plan
         if self._commit and self._waited >= MOST_STEPS_STAGED:
             raise TransferError(f"a plan was dropped after {MOST_STEPS_STAGED} steps: another rank never had it ready.")
         if self._commit is None and self._target and self.pending_plan:
             commit = self._next_commit(self._target)
-            if commit.moves:
+            if commit.moves or (self.must_reopen and not commit.counts):
                 self._readiness = Readiness.REOPEN if self.must_reopen else self._mover.stage(commit)
                 self._commit = commit
             else:
@@ -415,7 +430,7 @@ class Migration:
             else:
                 self._commit, self.must_reopen = None, True
                 try:
-                    self._reopen()
+                    self._reopen(self.live.layout)
                     self.must_reopen = False
                 except (EplbError, RuntimeError) as error:  # no slot has changed, so serving goes on
                     self._target = None

@@ -132,7 +132,7 @@ class Slots:
             health.confirm(Doubt.TENSORS)
         formats = membership.together(staging.read_formats)
         differ = _described(formats) != _described(staging.formats)
-        changed, linked = zip(*membership.gather([differ or not staging.capacity, staging.linked]), strict=True)
+        changed, linked = zip(*membership.gather([differ or not staging.has_pool, staging.linked]), strict=True)
         if any(changed):
             membership.check_same(_described(formats))
             membership.together(lambda: staging.reformat(formats))
@@ -141,11 +141,12 @@ class Slots:
                 staging.leave_group()
             staging.link(membership)
 
-    def reopen(self) -> None:
+    def reopen(self, layout: np.ndarray) -> None:
         """At a meeting that some rank has asked for, in place of a commit."""
         staging, had_store = self.staging, self.staging.store is not None
         with self.membership.jointly("a look at the experts"):
             self.survey()
+            self.match_replicas(layout)
             is_good = staging.from_store and staging.store and staging.store.fills > self.health.stale_fill
             staging.from_store = all(self.membership.gather(bool(is_good)))
         if had_store and staging.store is None:
@@ -279,7 +280,7 @@ class Slots:
         self.engine.agree_on_dispatch(self.membership)
         self.staging.link(self.membership)
         self.survey()
-        self.match_replicas(layout, first_load=True)
+        self.match_replicas(layout, first_load=not self.engine.is_dummy)
         layout, copies = without_twins(layout, self.engine.num_experts)
         if copies:
             if self.health.reason:

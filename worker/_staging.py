@@ -134,7 +134,7 @@ class Staging:
                     plain = device.zeros(tuple(part[0].shape), part[0].dtype)
                     self._formatted[_kind(name, part[0])] = [in_format(plain, form) for _ in range(capacity)]
         self.pool_bytes = self._pool.nbytes + sum(one.nbytes for kind in self._formatted.values() for one in kind)
-        self.formats, self.capacity = formats, capacity
+        self.formats, self.capacity, self.has_pool = formats, capacity, True
         self.expert_bytes = max(form.expert_bytes for form in formats)
 
     def release(self) -> None:
@@ -146,7 +146,7 @@ class Staging:
         self._arrivals: list[torch.Tensor] = []  # and where they will land
         self._sends: list[tuple[torch.Tensor, int]] = []
         self._receives: list[tuple[torch.Tensor, int]] = []
-        self.store, self.from_store, self.linked, self.capacity = None, False, False, 0
+        self.store, self.from_store, self.linked, self.has_pool = None, False, False, False
 
     @property
     def transfer_seconds(self) -> float:
@@ -341,7 +341,7 @@ class Staging:
                         self._copies.append((live, buffer.copy_(in_format(staged, form), non_blocking=True)))
 
     def mark(self) -> Any:
-        return None if self._engine.pauses_for_writes else self._device.mark()
+        return self._device.mark()
 
     def is_current(self, commit: Commit, after: Any) -> bool:
         if not self._fit(weights := self._weights(commit.moves)):

@@ -139,12 +139,11 @@ def test_every_kind_of_update_holds_through_later_moves(engine, start, versions)
         ask_for_a_move(operator)
         server.complete([5] * 4, rng.randint(1, 4))  # so that it falls before, inside or just after a commit
         kinds[name](rng.choice([each for each in versions if each != server.model]))
-        operator.serve_until(lambda status: True)
         ask_for_a_move(operator)
         operator.serve_until(lambda status, before=before: status["default"]["experts_moved"] > before)
         done[name] += 1
     job = operator.status()["default"]
-    print(f"{engine}: {server.answers_checked} right answers, {job['experts_moved']} moves, {dict(done)}")
+    print(f"\n{engine}: {server.answers_checked} right answers, {job['experts_moved']} moves, {dict(done)}")
     assert job["healthy"] and "keeps no host copy" in server.output
 
 

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import stand_in_engines
 import torch
@@ -91,13 +92,14 @@ def test_an_unknown_method_voids_what_is_staged_and_waits_for_no_other_rank(run,
     run(body)
 
 
-def test_no_expert_moves_between_a_rank_that_is_updated_and_one_that_is_not_yet(run):
+@pytest.mark.parametrize("announced", [True, False])
+def test_no_expert_moves_between_a_rank_that_is_updated_and_one_that_is_not_yet(run, announced):
     def body(rank):
         rank.move_to(FIRST)
         rank.send(SECOND)
         for step in range(60):
             if step == 50 * rank.number:
-                rank.call_unknown(partial(double_in_place, rank))
+                rank.call_unknown(partial(double_in_place, rank)) if announced else double_in_place(rank)
             rank.serve(stall=0.002)
         rank.cluster.passes[rank.number][:] = [None] * len(rank.cluster.passes[rank.number])  # half updated
         rank.serve_until(SECOND)
@@ -118,27 +120,85 @@ def test_a_method_that_a_new_release_calls_before_every_pass_does_not_end_balanc
     run(body)
 
 
-@pytest.mark.parametrize("follows_the_table", [True, False])
-def test_a_write_into_the_first_order_after_a_move_stops_serving(run, follows_the_table, monkeypatch):
-    trained = torch.randn(EXPERTS, 128, generator=torch.Generator().manual_seed(0))
-    trained[:, 0] = torch.arange(1, EXPERTS + 1)
-    load = stand_in_engines.Model.load_weights
+@pytest.fixture
+def write(monkeypatch):
+    """Gives the experts weights that are as unlike each other as real ones. Writes their next version by a layout."""
+    trained, load = (
+        torch.randn(EXPERTS, 128, generator=torch.Generator().manual_seed(0)),
+        stand_in_engines.Model.load_weights,
+    )
 
-    def write(model, layout, drift):
+    def write(model, layout, drift=1.001):
         for layer, held in zip(model.layers, layout[:, model.number], strict=True):
             layer.w.data[:, 1:] = trained[held, 1:] * drift
 
-    def body(rank):
-        rank.move_to(FIRST)
-        rank.call_unknown(partial(write, rank.model, rank.layout if follows_the_table else START, 1.001))
-        if follows_the_table:
-            return rank.move_to(SECOND)
-        with pytest.raises(LayoutError, match="wrote experts into the slots that they had at the start"):
-            rank.serve()
+    def load_all(model, scales):
+        load(model, scales)
+        if scales:
+            write(model, START, 1)
 
     monkeypatch.setattr(stand_in_engines, "WIDTH", 128)
-    monkeypatch.setattr(stand_in_engines.Model, "load_weights", lambda m, s: (load(m, s), write(m, START, 1)))
+    monkeypatch.setattr(stand_in_engines.Model, "load_weights", load_all)
+    return write
+
+
+def test_next_versions_in_the_right_slots_never_stop_serving(run, write):
+    def body(rank):
+        rank.move_to(FIRST)
+        rank.call_unknown(partial(write, rank.model, rank.layout))
+        rank.move_to(SECOND)
+        rank.call_unknown(lambda: (rank.model.load_weights({}), write(rank.model, START, 1.002)))
+        rank.serve_until(SECOND)
+
     run(body)
+
+
+@pytest.mark.parametrize("how", ["first order", "first order, unannounced", "a table from before a loader"])
+def test_a_write_into_other_experts_slots_stops_serving(run, write, how, monkeypatch):
+    def body(rank):
+        rank.move_to(FIRST)
+        if how == "first order":
+            rank.call_unknown(partial(write, rank.model, START))
+        elif "table" in how:
+            rank.call_unknown(lambda table=rank.layout: (rank.model.load_weights({}), write(rank.model, table)))
+        else:
+            write(rank.model, START)
+        with pytest.raises(LayoutError, match="wrote experts into slots that hold others"):
+            rank.serve()
+
+    monkeypatch.setattr(driver, "_IDLE_SECONDS", 0)
+    run(body)
+
+
+def test_a_replica_that_a_direct_write_left_out_is_filled_although_no_plan_comes(run):
+    def double_first_holders(rank):
+        for layer, held in zip(rank.model.layers, START, strict=True):
+            layer.w.data[~np.isin(held[rank.number], held[: rank.number])] *= 2
+        rank.model.scales *= 2
+
+    def body(rank):
+        rank.serve()
+        rank.call_unknown(partial(double_first_holders, rank))
+        for _ in range(50):
+            rank.serve(stall=0.003)
+        rank.cluster.passes[rank.number][:] = [None] * len(rank.cluster.passes[rank.number])
+        rank.serve()
+
+    run(body)
+
+
+def test_after_a_shutdown_in_a_pause_the_balancer_is_closed_and_another_model_loads(stand_ins):
+    def body(rank):
+        rank.move_to(FIRST)
+        other = stand_in_engines.Model(rank)
+        other.layers[0].w.weight_loader(0, 7)
+        assert not rank.balancer.health.paused
+        rank.call_unknown(stand_in_engines.nothing)
+        rank.shut_down()
+        rank.model.layers[0].w.weight_loader(0, 7)
+        wait_until(lambda: rank.balancer.health.closed)
+
+    on_engine("vllm", body)
 
 
 def test_a_read_sees_the_first_order_fills_no_store_and_is_no_plan(run, monkeypatch):

@@ -61,6 +61,7 @@ def passes_go_uncounted(around):
     ids=["verdict", "same pass", "driver's count", "first order", "overtaken", "wake"],
 )
 def test_the_simulation_notices_a_broken_rule(owner, name, broken, promise, monkeypatch):
+    monkeypatch.setattr(Staging, "mark", lambda _: None)  # a commit's check waits for the device, a second guard
     monkeypatch.setattr(owner, name, broken(getattr(owner, name)))
     with pytest.raises(ViolationError, match=promise):
         simulate(range(1, 20_000), recovery_every=20_000)

@@ -120,7 +120,10 @@ def test_scales_that_belong_to_a_rank_are_not_filled():
         own = engine.scales.mul_(1 + group.rank()).clone()
         with pytest.raises(EplbError, match=r"scale of expert 3 of layer 0 on rank 1.*may belong to the rank"):
             engine.attach(replicas="fill")
-        return own.equal(engine.scales)
+        assert own.equal(engine.scales)
+        engine.is_dummy = True
+        engine.attach(replicas="fill").close()
+        return not group.rank() or not own.equal(engine.scales)
 
     assert all(on_ranks(2, body))
 

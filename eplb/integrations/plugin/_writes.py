@@ -3,6 +3,7 @@
 An update changes a weight only a little. So the first bytes of a slot show whose successor it has been given.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ Samples = dict[tuple[int, str], np.ndarray]  # for each layer's tensor, bytes `[
 
 class Found(NamedTuple):
     any: bool = False
-    in_first_order: bool = False
+    misplaced: bool = False  # in the first order although experts have moved, or by a table that a loader has reset
 
 
 def _first_values(slots: torch.Tensor) -> torch.Tensor:
@@ -34,45 +35,64 @@ class Writes:
     """Made while the slots are in their first order."""
 
     def __init__(self, engine: SlotEngine) -> None:
-        self._engine, self._before = engine, Samples()
-        self._first = self._sample()  # each slot when it last held its first expert
+        self._engine, self._layers = engine, range(len(engine.start_layout))
+        self._first = self._sample(self._layers)  # each slot when it last held its first expert
+        self._known = {key: sample.copy() for key, sample in self._first.items()}
+        self._held = engine.start_layout[:, engine.rank].copy()  # when `_known` was taken
 
-    def _sample(self) -> Samples:
+    def _sample(self, layers: Iterable[int]) -> Samples:
         """Host sync."""
         engine, pieces, slots = self._engine, {}, self._engine.start_layout.shape[2]
-        for layer in range(len(engine.start_layout)):
+        for layer in layers:
             for name, part in engine.weights(layer).items():
                 if part[0].numel() and len(part) == slots:
                     stacks = [part] if isinstance(part, torch.Tensor) else [as_bits(each)[None] for each in part]
                     pieces[layer, name] = torch.cat([_first_values(each) for each in stacks]).to(engine.device)
+        if not pieces:
+            return {}
         whole = torch.cat(list(pieces.values())).cpu().split([len(piece) for piece in pieces.values()])
         return {key: piece.numpy().reshape(slots, -1) for key, piece in zip(pieces, whole, strict=True)}
 
-    def watch(self) -> None:
-        self._before = self._sample()
+    def follow(self, everything: bool = False) -> None:
+        """After eplb's own moves. Only the slots that got another expert are taken up, unless `everything` is."""
+        held = self._engine.layout[:, self._engine.rank]
+        fresh = (held != self._held) | everything
+        for key, sample in self._sample(np.flatnonzero(fresh.any(1)).tolist()).items():
+            known = self._known.get(key, sample)
+            self._known[key] = (
+                np.where(fresh[key[0], :, None], sample, known) if known.shape == sample.shape else sample
+            )
+        self._held = held.copy()
 
-    def forget(self) -> None:
-        """Experts are about to move."""
-        self._before = {}
+    def is_written(self, layers: Iterable[int]) -> bool:
+        """A quick look at some layers."""
+        return any(not np.array_equal(self._known.get(key, now), now) for key, now in self._sample(layers).items())
 
-    def look(self) -> Found:
-        """At what has happened since `watch`."""
-        engine, before, now, self._before = self._engine, self._before, self._sample(), {}
+    def look(self, reloading: bool) -> Found:
+        """At all that has happened since the last look."""
+        engine, before, now = self._engine, self._known, self._sample(self._layers)
         held = engine.layout[:, engine.rank]
-        moved = held != engine.start_layout[:, engine.rank]
-        wrote, likeness, compared = bool(before) and before.keys() != now.keys(), np.zeros(3), 0
+        stayed, is_first = held == self._held, held == engine.start_layout[:, engine.rank]
+        wrote, likeness, compared = before.keys() != now.keys(), np.zeros(3), 0
         for key, after in now.items():
-            if (first := self._first.get(key)) is None or first.shape != after.shape:
+            layer, earlier, first = key[0], before.get(key, after), self._first.get(key)
+            if first is None or first.shape != after.shape:
                 first = self._first[key] = np.zeros_like(after)
-            if (earlier := before.get(key, after)).shape != after.shape:
-                wrote = True
-            elif (changed := (earlier != after).any(1)).any():
-                wrote = True
-                for slot in np.flatnonzero(changed & moved[key[0]]).tolist():
-                    if len(np.unique(first[slot])) >= _LEAST_KINDS:
+            if earlier.shape != after.shape:
+                wrote, earlier = True, after
+            changed = (earlier != after).any(1) & stayed[layer]
+            wrote |= bool(changed.any())
+            # Where a slot has held two experts, it must now be more like the right one than like the other.
+            for slots, right, other in (
+                (changed & ~is_first[layer] & (not reloading), earlier, first),
+                (~stayed[layer] & is_first[layer] & (self._held[layer] >= 0) & reloading, first, earlier),
+            ):
+                for slot in np.flatnonzero(slots).tolist():
+                    if len(np.unique(other[slot])) >= _LEAST_KINDS:
                         likeness += [
-                            (after[slot] == each).sum() for each in (first[slot], earlier[slot], first[slot - 1])
+                            (after[slot] == each).sum() for each in (other[slot], right[slot], other[slot - 1])
                         ]
                         compared += after.shape[1]
-            first[~moved[key[0]]] = after[~moved[key[0]]]
+            first[is_first[layer]] = after[is_first[layer]]
+        self._known, self._held = now, held.copy()
         return Found(wrote, compared >= _LEAST_BYTES and likeness[0] - likeness[1:].max() > _MARGIN * compared)

@@ -3,6 +3,7 @@
 import enum
 import logging
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial, wraps
@@ -26,7 +27,9 @@ log = logging.getLogger("eplb.plugin")
 _START_SECONDS = 1800.0
 _CLOSE_SECONDS = 1.0  # vLLM kills a worker 5 s after it has asked it to stop
 _CALL_SECONDS = 2.0  # within which one call reaches all data-parallel ranks
-_ROUTINE_PASSES = 64  # a method that precedes so many in a row, and writes nothing, is a part of serving
+_IDLE_SECONDS = 0.5  # between two passes, in which a trainer in this process or in another may have written
+# A method that is called so often, each time within a few passes, and writes nothing, is a part of serving.
+_ROUTINE_CALLS, _FEW_PASSES = 64, 8
 
 
 class Role(enum.Enum):
@@ -39,6 +42,7 @@ class Role(enum.Enum):
     STEP = enum.auto()  # the engine's own balancing after a pass, which is replaced. The engine may skip it
     UPDATE = enum.auto()  # writes weights in bulk on all ranks, and the model is whole again afterwards
     PARTIAL_UPDATE = enum.auto()  # the same, but more may follow before the next pass
+    LOADER = enum.auto()  # the same, on the class of an expert layer, which other models may use too
     READ = enum.auto()  # reads weights in bulk on all ranks, and expects them in their first order
     HARMLESS = enum.auto()  # touches no weights, whatever it calls
     UNKNOWN = enum.auto()  # may write weights by the live tables, on any of the ranks
@@ -88,6 +92,7 @@ class Model(NamedTuple):
     replica: int | None = None  # each of these is None where the engine has only one
     stage: int | None = None
     draft: bool = False
+    dummy: bool = False  # its weights are random, until a trainer sends some
 
 
 class Adapter(Protocol):
@@ -140,12 +145,12 @@ class Driver:
         self._writes: dict[Balancer, Writes] = {}
         self._logged_moves: Counter[Balancer] = Counter()
         self._unknown: set[str] = set()  # the methods that were called in this pause
-        self._streaks: dict[str, tuple[int, int]] = {}  # for each, its last pass, and how many it preceded in a row
-        self._passes = 0
+        self._streaks: dict[str, tuple[int, int]] = {}  # for each, its last pass, and how often it came since a pause
+        self._passes, self._stepped_at = 0, 0.0
         self._serving_thread, self._inside = threading.get_ident(), threading.local()
         self._unstepped: Pass | None = None  # a pass that no step has followed yet
         self._own_scheduler: OwnScheduler | None = None
-        self._built = False
+        self._built = self._ended = False
         with adapter.releases.looking_inside():
             refuse(adapter.refusals(self._settings))
             self._warm = Role.WARM_UP not in self._take_hold(adapter.start_methods(), Role.LOAD)
@@ -207,7 +212,7 @@ class Driver:
         engine, settings, shape = model.engine, self._settings, model.engine.start_layout.shape
         parts = [f"{word}{index}" for word, index in (("dp", model.replica), ("pp", model.stage)) if index is not None]
         job = "-".join([settings.job, *parts, *["draft"] * model.draft])
-        engine.start_timeout = _START_SECONDS
+        engine.start_timeout, engine.is_dummy = _START_SECONDS, model.dummy
         writes = Writes(engine)
         balancer = attach(
             engine,
@@ -223,6 +228,7 @@ class Driver:
             transfer_group=model.group if settings.transfer == "device" else None,
             **{name: getattr(settings, name) for name in MoveOptions.model_fields},
         )
+        writes.follow(everything=True)
         balancer.pause(weights_change=False)
         balancer.look_again()  # some kernels derive tensors at their first pass
         self._engines[balancer], self._writes[balancer] = engine, writes
@@ -239,6 +245,7 @@ class Driver:
     def _around_pass(self, run: Any, method: Method, /, *args: Any, **kwargs: Any) -> Any:
         if self._warm and (coming := method.describe(*args, **kwargs)):
             self._step()
+            self._look_for_writes()
             self._resume()
             for balancer, engine in self._engines.items():
                 balancer.check_may_serve()
@@ -256,10 +263,35 @@ class Driver:
         if ended := self._unstepped:
             self._unstepped = None
             for balancer, engine in self._engines.items():
+                layout = engine.layout
                 balancer.step(*ended)
+                if engine.layout is not layout:
+                    self._writes[balancer].follow()
                 if not engine.rank and (moved := balancer.moves - self._logged_moves[balancer]):
                     self._logged_moves[balancer] += moved
                     log.info("eplb moved %d experts", moved)
+            self._stepped_at = time.monotonic()
+
+    def _look_for_writes(self) -> None:
+        """For those that no method announces. Host sync, only after an idle time and around a commit."""
+        was_idle = time.monotonic() > self._stepped_at + _IDLE_SECONDS
+        for balancer, engine in self._engines.items():
+            layers = balancer.newly_staged()
+            is_due = (layers or was_idle) and not balancer.health.paused
+            if is_due and self._writes[balancer].is_written({0, len(engine.layout) - 1, *layers[:4]}):
+                return self._expect_writes("code outside the engine's methods")
+        return None
+
+    def _expect_writes(self, name: str) -> None:
+        self._pause()
+        self._unknown.add(name)
+        for balancer in self._engines:
+            balancer.note_call()
+
+    def _around_loader(self, load: Any, _: Any, layer: object, /, *args: Any, **kwargs: Any) -> Any:
+        if not (self._ended or self._is_reloading()) and any(engine.owns(layer) for engine in self._engines.values()):
+            self._prepare_reload()
+        return load(layer, *args, **kwargs)
 
     def _around_partial_update(self, update: Any, _: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._prepare_reload()
@@ -309,13 +341,10 @@ class Driver:
             if name not in self._streaks:
                 log.debug("eplb takes %s for a method that may write weights", name)
             last, streak = self._streaks.get(name, (-2, 0))
-            streak = streak + (self._passes - last) if self._passes - last <= 1 else 0
+            streak = streak + (self._passes > last) if self._passes - last <= _FEW_PASSES else 0
             self._streaks[name] = self._passes, streak
-            if streak < _ROUTINE_PASSES:
-                self._pause()
-                self._unknown.add(name)
-                for balancer in self._engines:
-                    balancer.note_call()
+            if streak < _ROUTINE_CALLS:
+                self._expect_writes(name)
         return call(*args, **kwargs)
 
     def _around_sleep(self, sleep: Any, method: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -323,14 +352,12 @@ class Driver:
         (self._prepare_reload if method.describe(*args, **kwargs) else self._pause)()
         return sleep(*args, **kwargs)
 
-    def _pause(self, watches: bool = True) -> None:
+    def _pause(self) -> None:
         self._step()
         if running := [balancer for balancer in self._engines if not balancer.health.paused]:
             self._wait_for_device()
         for balancer in running:
             balancer.pause(weights_change=False)
-            if watches:
-                self._writes[balancer].watch()
 
     def _is_reloading(self) -> bool:
         return all(balancer.health.reloading for balancer in self._engines)
@@ -340,9 +367,8 @@ class Driver:
         if self._is_reloading():
             return
         self._resume()  # a sleep may have wiped the tables
-        self._pause(watches=False)
+        self._pause()
         for balancer, engine in self._engines.items():
-            self._writes[balancer].forget()
             balancer.prepare_reload(engine.start_layout, only_reads=only_reads)
         self._wait_for_device()
 
@@ -353,24 +379,26 @@ class Driver:
         self._wait_for_device()
         calls, self._unknown = sorted(self._unknown), set()
         for balancer in paused:
-            self._judge_writes(balancer, calls)
+            self._judge_writes(balancer, calls, reloading := balancer.health.reloading)
             balancer.resume()
+            if reloading and self._engines[balancer].has_spare_slots:  # which may have been filled
+                self._writes[balancer].follow(everything=True)
         self._wait_for_device()
 
-    def _judge_writes(self, balancer: Balancer, calls: list[str]) -> None:
-        found = self._writes[balancer].look()
-        if found.any and not balancer.health.reloading:
+    def _judge_writes(self, balancer: Balancer, calls: list[str], reloading: bool) -> None:
+        found = self._writes[balancer].look(reloading)
+        if found.any and not reloading:
             self._streaks.clear()
-            balancer.look_again()
-        if calls and not balancer.health.reloading:
+            balancer.look_again(soon=self._engines[balancer].has_spare_slots)
+        if (calls or found.any) and not reloading:
             balancer.await_calls(self._settings.timeout if found.any else _CALL_SECONDS)
-        if found.in_first_order:
+        if found.misplaced:
             reason = (
-                f"{' or '.join(calls) or 'something'} wrote experts into the slots that they had at the start, but "
-                "they have moved. Such code must follow the engine's live table, or first call model.load_weights([])"
+                f"{' or '.join(calls) or 'an update'} wrote experts into slots that hold others by now. Such code must "
+                "follow the engine's live table, and read it again after each call of a loader"
             )
             log.error("eplb stops this engine: %s", reason)
-            balancer.health.doubt(Doubt.LAYOUT, reason)
+            balancer.health.doubt(Doubt.MISPLACED, reason)
 
     def _wait_for_device(self) -> None:
         # Host sync, only around a pause: an engine may serve on one stream and reload on another.
@@ -379,9 +407,12 @@ class Driver:
 
     def _around_shutdown(self, shut_down: Any, _: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The other ranks may be gone already and the device broken, and the engine's own shutdown must still run."""
-        for part in (*(each for each in self._engines if not each.health.paused), self._own_scheduler):
+        self._ended = True  # hooks on classes outlive this engine
+        for part in (*self._engines, self._own_scheduler):
             try:
-                if part:
+                if isinstance(part, Balancer) and part.health.paused:
+                    part.abandon(_CLOSE_SECONDS)
+                elif part:
                     part.close(_CLOSE_SECONDS)
             except Exception as error:
                 log.warning("eplb did not close in good order: %r", error)

@@ -197,7 +197,7 @@ class ExpertTensors:
     ) -> None:
         """`listed` asks for the engine's own list. `shared` rows follow the slots, and hold fused shared experts."""
         self.name, self.slots, self._rows = name, slots, slots + shared
-        self._layer, self._listed, self._known, self._is_reloading = layer, listed, known, is_reloading
+        self.module, self._listed, self._known, self._is_reloading = layer, listed, known, is_reloading
         self._last = _Survey({}, frozenset(), {}, {}, "")
         self.survey()
 
@@ -217,7 +217,7 @@ class ExpertTensors:
                 listed = [tensor.data for tensor in self._listed()]
             except Exception as error:  # its dicts changed meanwhile, or it does not know the weights' form
                 listed, failure = [], f"the engine cannot list the experts' tensors ({error!r:.200})"
-            walk = _Walk(self._layer, self._known, self._rows)
+            walk = _Walk(self.module, self._known, self._rows)
             gone = (_tensors(walk.parts[name])[0].is_meta for name in self._last.moving if name in walk.parts)
             if was_reloading or self._is_reloading() or any(gone):
                 return self._last  # the reload ends by copying into these

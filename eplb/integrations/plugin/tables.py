@@ -32,7 +32,7 @@ class SlotEngine(Engine):
 
     expert_layers: Sequence[ExpertTensors] = ()
     advice = ""  # names the flag that chooses the expert kernel
-    serves_on = pauses_for_writes = True
+    serves_on = True
     clears_its_counts = False  # whether the engine zeroes its counters before each pass
 
     def __init__(self, start_layout: np.ndarray, num_experts: int, mode: str, rank: int, device: torch.device) -> None:
@@ -51,6 +51,13 @@ class SlotEngine(Engine):
 
     def weights(self, layer: int) -> Weights:
         return self.expert_layers[layer].weights()
+
+    @property
+    def has_spare_slots(self) -> bool:
+        return bool(self.start_layout[0].size > self.num_experts)
+
+    def owns(self, module: object) -> bool:
+        return any(layer.module is module for layer in self.expert_layers)
 
     def unlisted(self) -> set[str]:
         return {name for layer in self.expert_layers for name in layer.unlisted}

@@ -222,6 +222,7 @@ class SglangAdapter:
                 groups,
                 replica,
                 stage,
+                dummy=_sglang("runtime_context").get_model().load_format == "dummy",
             )
         ]
 

@@ -27,6 +27,7 @@ _HARMLESS = re.compile(
     r"|sample_tokens|execute_dummy_batch|probe_forward|check_health|(annotate_)?profile|randomize_dummy_inputs"
     r"|synchronize_device|wait_for_comm|set_kv_cache_\w+|set_mamba_block_size|update_max_model_len|extensible_\w+"
 ).fullmatch
+_PACKAGES = ("vllm.", "vllm_ascend.")
 _SENT = "a function that was sent to the worker"
 _LORA = (
     "LoRA on the experts: the adapters would not move with them. Merge the adapter into the model, or leave the "
@@ -50,9 +51,11 @@ def take_hold(worker: Any) -> None:
 def other_methods(worker: Any, known: Sequence[Method]) -> Iterator[Method]:
     """All else that can be called on a worker: its other methods, an extension's, and functions that are sent to it."""
     taken = {method.name for method in known if method.owner is worker} | {"load_model", "compile_or_warm_up_model"}
+    bases = [base for base in type(worker).__mro__ if base.__module__.startswith(_PACKAGES)]
+    theirs = {name for base in bases for name in vars(base)}  # also if a custom worker overrides them
     for name in sorted(set(dir(worker)) - taken):
         if inspect.isfunction(function := inspect.getattr_static(worker, name)) and not name.startswith("__"):
-            if not function.__module__.startswith(("vllm.", "vllm_ascend.")):
+            if name not in theirs and not function.__module__.startswith(_PACKAGES):
                 yield Method(Role.UNKNOWN, worker, name)
             elif not name.startswith("_"):
                 yield Method(Role.HARMLESS if _HARMLESS(name) else Role.UNKNOWN, worker, name)
@@ -108,10 +111,10 @@ class VllmAdapter:
         yield Method(Role.BUILD, loader, "initialize_model", self._model_refusals)
         # On the classes, since each parameter keeps the loader that its layer has when it is made.
         experts = import_module("vllm.model_executor.layers.fused_moe.routed_experts")
-        yield Method(Role.PARTIAL_UPDATE, experts.RoutedExperts, "weight_loader")
+        yield Method(Role.LOADER, experts.RoutedExperts, "weight_loader")
         with suppress(ImportError):
             mega = import_module("vllm.model_executor.layers.fused_moe.deep_gemm_mega_moe")
-            yield Method(Role.PARTIAL_UPDATE, mega.DeepGemmMegaMoEExperts, "weight_loader")
+            yield Method(Role.LOADER, mega.DeepGemmMegaMoEExperts, "weight_loader")
         yield Method(Role.LOAD, self._worker, "load_model")
         yield Method(Role.WARM_UP, self._worker, "compile_or_warm_up_model")
 
@@ -189,6 +192,7 @@ class VllmAdapter:
                 groups=live.model.num_expert_groups or 1,
                 stage=stages.rank_in_group if stages.world_size > 1 else None,
                 draft=_is_draft(live),
+                dummy=self._worker.vllm_config.load_config.load_format == "dummy",
             )
             found.append(model)
         return found

@@ -54,7 +54,7 @@ class V1Adapter:
         hook(runner, "update_eplb_heat_collection_status", after=self._note_phase)
         hook(worker, "compile_or_warm_up_model", before=lambda: runner.eplb_warmup())
         # On the class, since each parameter keeps the loader that its layer has when it is made.
-        yield Method(Role.PARTIAL_UPDATE, _experts_class(), "weight_loader")
+        yield Method(Role.LOADER, _experts_class(), "weight_loader")
         # vllm-ascend calls this once, before it measures the free memory and captures graphs.
         yield Method(Role.LOAD, updator, "warm_up_eplb")
         yield Method(Role.WARM_UP, worker, "compile_or_warm_up_model")

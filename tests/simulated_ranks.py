@@ -284,6 +284,7 @@ class Rank(Engine):
     """An engine's rank. A driven one is its own adapter; any other calls the balancer by hand."""
 
     num_experts, mode, releases = EXPERTS, "a2a", Releases("simulation", ())
+    held_still = ExitStack
     has_spare_slots, layout = True, property(lambda self: self.start_layout)
 
     def __init__(self, cluster, rank):

@@ -369,7 +369,8 @@ class Driver:
         self._resume()  # a sleep may have wiped the tables
         self._pause()
         for balancer, engine in self._engines.items():
-            balancer.prepare_reload(engine.start_layout, only_reads=only_reads)
+            with engine.held_still():
+                balancer.prepare_reload(engine.start_layout, only_reads=only_reads)
         self._wait_for_device()
 
     def _resume(self) -> None:
@@ -379,10 +380,11 @@ class Driver:
         self._wait_for_device()
         calls, self._unknown = sorted(self._unknown), set()
         for balancer in paused:
-            self._judge_writes(balancer, calls, reloading := balancer.health.reloading)
-            balancer.resume()
-            if reloading and self._engines[balancer].has_spare_slots:  # which may have been filled
-                self._writes[balancer].follow(everything=True)
+            with self._engines[balancer].held_still():
+                self._judge_writes(balancer, calls, reloading := balancer.health.reloading)
+                balancer.resume()
+                if reloading and self._engines[balancer].has_spare_slots:  # which may have been filled
+                    self._writes[balancer].follow(everything=True)
         self._wait_for_device()
 
     def _judge_writes(self, balancer: Balancer, calls: list[str], reloading: bool) -> None:

@@ -5,7 +5,8 @@ An engine's own list leaves out what its kernels derive from the weights, so eac
 
 import enum
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from hashlib import blake2b
 from types import FunctionType, MethodType, ModuleType
@@ -184,6 +185,8 @@ class _Survey(NamedTuple):
 class ExpertTensors:
     """One MoE layer on this rank."""
 
+    _is_still = False
+
     def __init__(
         self,
         name: str,
@@ -210,7 +213,19 @@ class ExpertTensors:
         """The names that the engine's own list lacks."""
         return self.survey().unlisted
 
+    @contextmanager
+    def held_still(self) -> Iterator[None]:
+        """A block in which none of the engine's code runs, so that one walk will do."""
+        self.survey()
+        self._is_still = True
+        try:
+            yield
+        finally:
+            self._is_still = False
+
     def survey(self) -> _Survey:
+        if self._is_still:
+            return self._last
         for _ in range(_ATTEMPTS):
             was_reloading, failure = self._is_reloading(), ""
             try:

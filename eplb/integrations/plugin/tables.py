@@ -1,6 +1,7 @@
 """What engines have in common that count tokens by slot and route by tables made from the layout."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import numpy as np
@@ -58,6 +59,12 @@ class SlotEngine(Engine):
 
     def owns(self, module: object) -> bool:
         return any(layer.module is module for layer in self.expert_layers)
+
+    def held_still(self) -> ExitStack:
+        stack = ExitStack()
+        for layer in self.expert_layers:
+            stack.enter_context(layer.held_still())
+        return stack
 
     def unlisted(self) -> set[str]:
         return {name for layer in self.expert_layers for name in layer.unlisted}

@@ -45,7 +45,7 @@ def serve(address, orders, progress):
 
     worst, step = 0.0, 0
     with attach(layer, address, auth_key=KEY, interval=INTERVAL, vote_every=2) as balancer, torch.inference_mode():
-        before(balancer._staging, "_fetch", copy)
+        before(balancer._staging, "stage", copy)
         before(balancer._migration, "advance", advance)
         while True:
             # The hot experts change every eight windows, so there is always another plan to make.

@@ -36,6 +36,12 @@ class Operator:
                     return self.server.check_answers(rank, self.prompts)
             assert time.monotonic() < deadline, status
 
+    def reload_and_return(self, model):
+        """One change of layout puts the experts back for the loader, and a second moves them again."""
+        before = {name: job["ranks"][0]["layout_version"] for name, job in self.status().items()}
+        self.server.reload(model)
+        self.serve_until(lambda now: all(now[name]["ranks"][0]["layout_version"] > before[name] + 1 for name in now))
+
     def serve_until_experts_move(self, rank=None):
         before = {name: job["experts_moved"] for name, job in self.status().items()}
         self.serve_until(lambda now: all(now[name]["experts_moved"] > before.get(name, 0) for name in now), rank)

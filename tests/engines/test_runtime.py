@@ -63,8 +63,7 @@ def test_answers_stay_through_moves_a_rollback_a_reload_and_a_killed_scheduler(e
     operator.serve_until(lambda status: (operator.layout() != np.sort(start_layout(balanced))).any())
 
     # From here on, an expert with the old weights would show.
-    server.reload(checkpoint(kind, seed=1))
-    operator.serve_until_experts_move()
+    operator.reload_and_return(checkpoint(kind, seed=1))
 
     server.kill_scheduler()
     operator.serve_until(lambda status: all(job["healthy"] for job in status.values()))

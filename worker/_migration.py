@@ -109,6 +109,13 @@ def _chains(live: np.ndarray, target: np.ndarray) -> Iterator[list[tuple[int, in
         yield chain
 
 
+def after_moves(layout: np.ndarray, moves: Sequence[Move]) -> np.ndarray:
+    reached = layout.copy()
+    for move in moves:
+        reached[move.layer, move.rank, move.slot] = move.expert
+    return reached
+
+
 def in_batches(moves: Sequence[Move], capacity: int) -> list[list[Move]]:
     """Cut moves that overwrite none of their sources into few lots that fit the pool."""
     batches: list[list[Move]] = []
@@ -353,9 +360,7 @@ class Migration:
         mover, live = self._mover, self.live
         capacity = int(min(mover.capacity, max(target.experts_per_step, 1)))
         moves = next_moves(live.layout, target.layout, capacity, mover.hosts)
-        layout = live.layout.copy()
-        for move in moves:
-            layout[move.layer, move.rank, move.slot] = move.expert
+        layout = after_moves(live.layout, moves)
         arriving = [move for move in moves if move.rank == self._rank and move.expert >= 0]
         return Commit(
             id=plan_id(live.version + target.id, layout),

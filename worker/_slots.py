@@ -17,7 +17,7 @@ from ._health import Doubt, Health
 from ._host_store import HostStore, slot_digests
 from ._membership import GroupRecord, Membership
 from ._memory import NoRoomError
-from ._migration import Move, check_target, in_batches, next_moves
+from ._migration import Move, after_moves, check_target, in_batches, next_moves
 from ._options import AttachOptions
 from ._rows import RowFormat
 from ._staging import Staging
@@ -295,8 +295,7 @@ class Slots:
         reached = live.copy()
         while moves := next_moves(reached, target, self.staging.capacity, self.staging.hosts):
             self.staging.carry(moves, self.membership)
-            for move in moves:
-                reached[move.layer, move.rank, move.slot] = move.expert
+            reached = after_moves(reached, moves)
         return reached
 
     def reorder(self, live: np.ndarray, wanted: np.ndarray) -> None:

@@ -221,22 +221,25 @@ def layout_of(model_state: Any, ranks: int) -> np.ndarray:
     return np.array(table.cpu().numpy()).reshape(len(table), ranks, -1)
 
 
-class VllmEngine(SlotEngine):
-    can_drain, advice = True, ADVICE
+class StateEngine(SlotEngine):
+    """The tables and counters of vLLM's `EplbState`, which vllm-ascend has too."""
 
-    def __init__(
-        self, state: Any, model_state: Any, mode: str, rank: int, ranks: int, routers: Sequence[Router] = ()
-    ) -> None:
-        """`state` is vLLM's `EplbState`, and `model_state` one of its `model_states`. `routers` level each step."""
-        self._state, self._model_state, self._routers = state, model_state, routers
-        self.expert_layers = layers_of(model_state.model)
-        if routers:
-            self.dispatch = "split"
+    can_drain = True
+
+    def __init__(self, state: Any, model_state: Any, mode: str, rank: int, ranks: int) -> None:
+        """`model_state` is one of the `model_states` of `state`."""
+        self._state, self._model_state = state, model_state
         device = model_state.physical_to_logical_map.device
         super().__init__(layout_of(model_state, ranks), model_state.model.num_logical_experts, mode, rank, device)
 
     def slot_counts(self) -> torch.Tensor:
         return self._model_state.expert_load_pass
+
+    def derived_tables(
+        self, layout: np.ndarray, slots: np.ndarray, replicas: np.ndarray
+    ) -> list[tuple[torch.Tensor, np.ndarray]]:
+        """Any further tables that routing reads. `slots` and `replicas` are as `replica_slots` gives them."""
+        raise NotImplementedError
 
     def tables(self, layout: np.ndarray, width: int) -> list[tuple[torch.Tensor, np.ndarray]]:
         live = self._model_state
@@ -245,12 +248,33 @@ class VllmEngine(SlotEngine):
             (live.physical_to_logical_map, layout.reshape(len(layout), -1)),
             (live.logical_to_physical_map[..., :width], slots),
             (live.logical_replica_count, replicas),
-            *((router.table, router.table_for(layout[layer]).numpy()) for layer, router in enumerate(self._routers)),
+            *self.derived_tables(layout, slots, replicas),
         ]
 
     def restore(self) -> None:
         self._model_state.logical_to_physical_map.fill_(-1)
         self._state.should_record_tensor.fill_(True)
+
+
+class VllmEngine(StateEngine):
+    advice = ADVICE
+
+    def __init__(
+        self, state: Any, model_state: Any, mode: str, rank: int, ranks: int, routers: Sequence[Router] = ()
+    ) -> None:
+        """`routers` level each step."""
+        self._routers, self.expert_layers = routers, layers_of(model_state.model)
+        if routers:
+            self.dispatch = "split"
+        super().__init__(state, model_state, mode, rank, ranks)
+
+    def derived_tables(
+        self, layout: np.ndarray, slots: np.ndarray, replicas: np.ndarray
+    ) -> list[tuple[torch.Tensor, np.ndarray]]:
+        return [(router.table, router.table_for(layout[layer]).numpy()) for layer, router in enumerate(self._routers)]
+
+    def restore(self) -> None:
+        super().restore()
         for router in self._routers[:1]:
             router.restore()
 

@@ -9,8 +9,7 @@ import torch
 
 from eplb.integrations.plugin import check_parameters, lora_on_experts
 from eplb.integrations.plugin.driver import Driver, Method, Model, Pass, Role, RuntimeSettings, loaders, methods, refuse
-from eplb.integrations.plugin.tables import SlotEngine, replica_slots
-from eplb.integrations.vllm.runtime import VllmAdapter, layout_of
+from eplb.integrations.vllm.runtime import StateEngine, VllmAdapter
 from eplb.integrations.vllm_ascend._experts import ADVICE, LORA, AscendTensors, refuse_unsafe_formats, shared_refusals
 from eplb.integrations.vllm_ascend._facts import ASCEND, choose_alike_if_gathered
 
@@ -103,14 +102,14 @@ def routing_table(slots: np.ndarray, replicas: np.ndarray, rows: int, rank: int)
     return table
 
 
-class V2Engine(SlotEngine):
+class V2Engine(StateEngine):
     """Each rank counts the tokens that arrive in its own slots, so the ranks' counts add up in every mode."""
 
-    can_drain, advice = True, ADVICE
+    advice = ADVICE
 
     def __init__(self, state: Any, model_state: Any, rank: int, ranks: int, chooses_alike: bool) -> None:
         """`state` is the `AscendEplbState`, and `model_state` one of its `model_states`."""
-        self._state, self._model_state, layers = state, model_state, model_state.model.moe_layers
+        layers = model_state.model.moe_layers
         self._derived: list[tuple[int, torch.Tensor, int]] = []  # the layer, its table, and the rank it is built for
         for index, layer in enumerate(layers):
             tensors = {name: value for name, value in vars(layer.eplb_state).items() if torch.is_tensor(value)}
@@ -123,21 +122,9 @@ class V2Engine(SlotEngine):
             for index, layer in enumerate(layers)
         ]
         refuse_unsafe_formats(self.expert_layers)
-        layout, device = layout_of(model_state, ranks), model_state.physical_to_logical_map.device
-        super().__init__(layout, model_state.model.num_logical_experts, "a2a", rank, device)
+        super().__init__(state, model_state, "a2a", rank, ranks)
 
-    def slot_counts(self) -> torch.Tensor:
-        return self._model_state.expert_load_pass
-
-    def tables(self, layout: np.ndarray, width: int) -> list[tuple[torch.Tensor, np.ndarray]]:
-        live, (slots, replicas) = self._model_state, replica_slots(layout, self.num_experts, width)
-        return [
-            (live.physical_to_logical_map, layout.reshape(len(layout), -1)),
-            (live.logical_to_physical_map[..., :width], slots),
-            (live.logical_replica_count, replicas),
-            *((table, routing_table(slots[at], replicas[at], len(table), rank)) for at, table, rank in self._derived),
-        ]
-
-    def restore(self) -> None:
-        self._model_state.logical_to_physical_map.fill_(-1)
-        self._state.should_record_tensor.fill_(True)
+    def derived_tables(
+        self, layout: np.ndarray, slots: np.ndarray, replicas: np.ndarray
+    ) -> list[tuple[torch.Tensor, np.ndarray]]:
+        return [(table, routing_table(slots[at], replicas[at], len(table), rank)) for at, table, rank in self._derived]
